@@ -47,6 +47,11 @@ class Shape:
         """Its demands on a node's labels and taints, as a key. Shapes that differ only in size share it."""
         return tuple(self.node_selector.items()), self.node_affinity, self.tolerations
 
+    @property
+    def size(self) -> tuple[object, ...]:
+        """Its demands on a node's room, as a key. Shapes that differ only in their rules share it."""
+        return tuple(self.requests.items()), tuple(self.scored_requests.items())
+
     def selects(self, name: str, labels: Labels) -> bool:
         """Whether a node passes the node selector and the required node affinity."""
         return has_labels(labels, self.node_selector) and (

@@ -1,7 +1,8 @@
 """Each node's room as a row in a few arrays, so that one pod can be tried against all nodes at once."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
+from itertools import islice
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,7 +15,12 @@ from everynode.state.census import census_of
 from everynode.state.rows import Numbers, padded
 
 _MOST_DERIVED = 512
+_MOST_REMEMBERED = 128
+_MOST_PATCHED = 128
 _HIGHEST = 2**62
+
+At = int | slice | Numbers
+"""One row, or several."""
 
 
 class Columns:
@@ -37,6 +43,10 @@ class Columns:
         self.port_rows: dict[HostPort, set[int]] = {}
         self._ports_of: dict[int, set[HostPort]] = {}
         self._derived: OrderedDict[Hashable, tuple[Numbers, int]] = OrderedDict()
+        self._by_room: OrderedDict[Hashable, tuple[Numbers, int]] = OrderedDict()
+        self._writes = 0
+        self._last_rows: deque[int] = deque(maxlen=_MOST_PATCHED)
+        """The rows of the latest writes, newest first."""
         self._stale: set[str] = set()
         self._all_stale = True
         rooms.subscribe(self._mark)
@@ -52,6 +62,7 @@ class Columns:
     def refresh(self, most: int) -> bool:
         """Bring up to `most` rows up to date. True if none is left."""
         if len(self.lowest_priority) != self.rows.size:
+            self._by_room.clear()
             self.lowest_priority = padded(self.lowest_priority, self.rows.size)
             for table in (self.free, self.unheld, self.per_allocatable, self.scored_use):
                 table.update({name: padded(column, self.rows.size) for name, column in table.items()})
@@ -78,10 +89,31 @@ class Columns:
             self._derived.popitem(last=False)
         return column
 
+    def by_room(self, key: Hashable, values_at: Callable[[At], Numbers]) -> Numbers:
+        """A column worked out from the columns of room, and again only in the rows written since.
+
+        Pods of one size share it, and between two of them there is seldom more than one placement.
+        """
+        known = self._by_room.pop(key, None)
+        if known is None or (behind := self._writes - known[1]) > _MOST_PATCHED:
+            column = values_at(slice(None))
+        else:
+            column = known[0]
+            if behind:
+                at = self._last_rows[0] if behind == 1 else np.fromiter(islice(self._last_rows, behind), np.intp)
+                column[at] = values_at(at)
+        self._by_room[key] = column, self._writes
+        if len(self._by_room) > _MOST_REMEMBERED:
+            self._by_room.popitem(last=False)
+        return column
+
     def _write(self, row: int, node: Node) -> None:
+        self._writes += 1
+        self._last_rows.appendleft(row)
         room, load = self.rooms.of(node), self.rooms.cluster.load(node.name)
         free, unheld = room.free, room.for_workloads
         for name in node.allocatable.keys() - self.free.keys():
+            self._by_room.clear()
             self.free[name] = np.zeros(self.rows.size, np.int64)
             self.unheld[name] = np.zeros(self.rows.size, np.int64)
         for name, column in self.free.items():

@@ -9,9 +9,10 @@ import numpy as np
 from everynode.model.nodes import HOSTNAME, ZONE, Node
 from everynode.model.pods import POD, Pod
 from everynode.model.quantities import CPU, MEMORY
+from everynode.model.shapes import Shape
 from everynode.model.taints import PREFER_NO_SCHEDULE, untolerated
 from everynode.model.terms import siblings_query, terms_of
-from everynode.placement.columns import Columns
+from everynode.placement.columns import At, Columns
 from everynode.state.census import Question
 from everynode.state.rows import ABSENT, Numbers
 from everynode.state.tallies import Tally
@@ -26,32 +27,37 @@ Score = Callable[[Columns, Pod, Numbers], Numbers | None]
 
 
 def scores(columns: Columns, pod: Pod, rows: Numbers) -> Numbers:
-    total = _least_allocated(columns, pod, rows)
+    shape = pod.shape
+
+    def for_room(at: At) -> Numbers:
+        return _least_allocated(columns, shape, at) + _balance(columns, shape, at)
+
+    total = columns.by_room(("score", shape.size), for_room)[rows]
     for score, weight in _WEIGHTS:
         if (found := score(columns, pod, rows)) is not None:
             total += found if weight == 1 else weight * found
     return total
 
 
-def _least_allocated(columns: Columns, pod: Pod, rows: Numbers) -> Numbers:
-    cpu, memory = (
-        np.minimum((columns.scored_use[name] + pod.shape.scored_requests.get(name, 0)) * share, 1.0)
+def _least_allocated(columns: Columns, shape: Shape, at: At) -> Numbers:
+    cpu, memory = [
+        np.minimum((columns.scored_use[name][at] + shape.scored_requests.get(name, 0)) * share[at], 1.0)
         for name, share in columns.per_allocatable.items()
-    )
-    score: Numbers = 1.0 - (cpu + memory)[rows] * 0.5
+    ]
+    score: Numbers = 1.0 - (cpu + memory) * 0.5
     return score
 
 
-def _balance(columns: Columns, pod: Pod, rows: Numbers) -> Numbers | None:
+def _balance(columns: Columns, shape: Shape, at: At) -> Numbers | float:
     """A node whose CPU and memory would be equally full is best."""
-    requests = pod.shape.requests
+    requests = shape.requests
     if not (CPU in requests or MEMORY in requests) or CPU not in columns.free or MEMORY not in columns.free:
-        return None
-    cpu, memory = (
-        (columns.unheld[name] - requests.get(name, 0)) * share
+        return 0.0
+    cpu, memory = [
+        (columns.unheld[name][at] - requests.get(name, 0)) * share[at]
         for name, share in columns.per_allocatable.items()
-    )
-    score: Numbers = 1.0 - np.abs(cpu - memory)[rows] * 0.5
+    ]
+    score: Numbers = 1.0 - abs(cpu - memory) * 0.5
     return score
 
 
@@ -150,6 +156,5 @@ _WEIGHTS: tuple[tuple[Score, int], ...] = (
     (_preferred_nodes, 2),
     (_spread, 2),
     (_company, 2),
-    (_balance, 1),
     (_images_present, 1),
 )

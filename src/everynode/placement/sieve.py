@@ -3,17 +3,19 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import and_
 
 import numpy as np
 
 from everynode.model.nodes import Node
 from everynode.model.pods import Pod
-from everynode.placement.columns import Columns
+from everynode.placement.columns import At, Columns
 from everynode.placement.filters import Fit, node_misfit
 from everynode.placement.misfits import NOT_SELECTED, PORTS_TAKEN, Misfit, insufficient
 from everynode.placement.room import Hold
 from everynode.placement.scores import scores
-from everynode.state.rows import ABSENT, Mask, Numbers
+from everynode.state.rows import ABSENT, Mask
 
 _MOST_NAMED = 8
 
@@ -97,13 +99,9 @@ class Sieve:
 
     def _ranked(self) -> Iterator[Node]:
         columns = self._columns
-        # A daemon's own hold is not against it, so for a daemon the room rule is left to the last word.
-        room = columns.free if self._pod.is_daemon else columns.unheld
-        possible = self._allowed().copy()
-        for name, amount in self._pod.shape.requests.items():
-            if name not in room:
-                return
-            possible &= room[name] >= amount
+        if not self._pod.shape.requests.keys() <= columns.free.keys():
+            return
+        possible = self._allowed() & self._roomy()
         if self._pod.shape.ports:
             possible &= ~self._ports_taken()
         for bar in self._fit.neighbours.bars():
@@ -112,11 +110,21 @@ class Sieve:
         if not len(rows):
             return
         score = scores(columns, self._pod, rows) if len(rows) > 1 else np.zeros(1)
-        yield from self._nodes_at(rows[[score.argmax()]])
-        yield from self._nodes_at(rows[np.argsort(-score, kind="stable")[1:]])
+        yield from self._nodes_at([rows[score.argmax()]])
+        yield from self._nodes_at(rows[np.argsort(-score, kind="stable")[1:]].tolist())
 
-    def _nodes_at(self, rows: Numbers) -> Iterator[Node]:
-        return filter(None, map(self._columns.rows.nodes.__getitem__, rows.tolist()))
+    def _nodes_at(self, rows: list[int]) -> Iterator[Node]:
+        return filter(None, map(self._columns.rows.nodes.__getitem__, rows))
+
+    def _roomy(self) -> Mask:
+        # A daemon's own hold is not against it, so for a daemon the room rule is left to the last word.
+        shape, is_daemon = self._pod.shape, self._pod.is_daemon
+        room = self._columns.free if is_daemon else self._columns.unheld
+
+        def suffices(at: At) -> Mask:
+            return reduce(and_, [room[name][at] >= amount for name, amount in shape.requests.items()])
+
+        return self._columns.by_room(("roomy", shape.size, is_daemon), suffices)
 
     def _allowed(self) -> Mask:
         shape = self._pod.shape

@@ -13,6 +13,7 @@ from everynode.placement.scores import scores
 from everynode.placement.sieve import Sieve
 from everynode.planners.plan import Bind
 from everynode.state.census import Sketch
+from tests.support import objects
 from tests.support.objects import daemonset, manifest, replicaset
 from tests.support.views import T0, cluster_of, put, record, remove, stored
 from tests.unit.scheduler.generated import APPS, Generator
@@ -107,6 +108,29 @@ def test_arrays_that_follow_changes_equal_filters_on_a_fresh_cluster(seed):
                 assert best is None
                 assert +refusal.reasons == Counter(m.reason for found in verdicts.values() for m in found)
                 assert refusal.held_nodes == sum(not found for found in verdicts.values())
+
+
+@pytest.mark.parametrize("between", [1, 3, 200], ids="{} placements between".format)
+def test_columns_that_are_patched_choose_as_fresh_ones_do(between):
+    nodes = [objects.node(f"n{n}", cpu=str(20 + n % 7), memory=f"{9 + n % 5}Gi") for n in range(24)]
+    cluster = cluster_of(*nodes)
+    rooms, chosen = Rooms(cluster), set()
+    columns = Columns(rooms)
+
+    def best(columns, pod):
+        columns.refresh(len(cluster.nodes))
+        return Sieve(columns, Fit(cluster, pod)).best()
+
+    for turn in range(5):
+        probe = record(objects.pod(f"probe-{turn}", cpu="12", memory="1Gi"))
+        found = best(columns, probe)
+        assert found is best(Columns(rooms), probe)
+        chosen.add(found.name)
+        cluster.ledger.reserve(probe, found.name, T0)
+        for serial in range(between - 1):
+            small = record(objects.pod(f"small-{turn}-{serial}", cpu="100m", memory="10Mi"))
+            cluster.ledger.reserve(small, best(columns, small).name, T0)
+    assert len(chosen) == 5
 
 
 @pytest.mark.parametrize("seed", range(12))
