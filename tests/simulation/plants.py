@@ -103,17 +103,12 @@ def leave_stale_verdicts(patch):
 
 @planted(Way.IN_PLACE, "budget", *_STARVING)
 def delete_instead_of_evicting(patch):
+    class Deletion:
+        def __new__(cls, pod, **told):
+            return Delete(POD, pod, **told)
+
     patch.setattr(disruption.Budgets, "charged_for", lambda *_: ())
-    patch.setattr(planner, "Evict", _Deletion)
-
-
-class _Deletion(Delete):
-    def __init__(self, pod, **told):
-        super().__init__(POD, pod, **told)
-
-    @property
-    def pod(self):
-        return self.target
+    patch.setattr(planner, "Evict", Deletion)
 
 
 @planted(Way.IN_PLACE, "eviction", *_STARVING)

@@ -4,7 +4,8 @@ The scheduler, the guard, repair, the provisioner and diagnosis all ask here.
 """
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from everynode.model.nodes import Node
 from everynode.model.pods import Pod
@@ -17,8 +18,7 @@ from everynode.placement.eligibility import Eligibility, eligibility
 from everynode.state.cluster import Cluster
 
 
-@dataclass(frozen=True, slots=True)
-class Hold:
+class Hold(Struct, frozen=True):
     """Room on one node for a daemon's next pod."""
 
     daemon: Daemon
@@ -37,8 +37,7 @@ class Hold:
         return all(pod.deleted is not None for pod in self.replaces)
 
 
-@dataclass(frozen=True, slots=True)
-class Room:
+class Room(Struct, frozen=True):
     node: Node
     free: Resources
     """Allocatable less all that is bound or in the ledger, terminating pods included."""

@@ -1,8 +1,12 @@
-"""The vocabulary of plans: what a planner may ask the executor to do, and what it hears back."""
+"""The vocabulary of plans: what a planner may ask the executor to do, and what it hears back.
+
+These are structs because every write makes several, and a frozen dataclass is slow to build.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
+
+from msgspec import Struct
 
 from everynode.model.pods import Pod
 from everynode.model.records import Json, Kind, Labels, Record
@@ -12,8 +16,7 @@ FIELD_MANAGER = "everynode"
 """The name under which the API server records the fields that our writes set."""
 
 
-@dataclass(frozen=True, slots=True)
-class Notice:
+class Notice(Struct, frozen=True):
     """A Kubernetes Event about an object. Best effort."""
 
     kind: Kind[Record]
@@ -23,24 +26,21 @@ class Notice:
     warning: bool = False
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class _Write:
+class _Write(Struct, frozen=True, kw_only=True):
     why: str
     """One phrase for the log and for dry runs."""
     notices: tuple[Notice, ...] = ()
     """Published only if the write succeeds."""
 
 
-@dataclass(frozen=True, slots=True)
-class Create(_Write):
+class Create(_Write, frozen=True):
     """The body always names the object, so that sending it twice cannot make two."""
 
     kind: Kind[Record]
     body: Json
 
 
-@dataclass(frozen=True, slots=True)
-class Delete(_Write):
+class Delete(_Write, frozen=True):
     """Conditional on the target's UID, and on its resourceVersion if `unchanged`."""
 
     kind: Kind[Record]
@@ -48,8 +48,7 @@ class Delete(_Write):
     unchanged: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Patch(_Write):
+class Patch(_Write, frozen=True):
     """A merge patch, conditional on the target's UID, and on its resourceVersion if `unchanged`."""
 
     kind: Kind[Record]
@@ -61,21 +60,18 @@ class Patch(_Write):
     unchanged: bool = True
 
 
-@dataclass(frozen=True, slots=True)
-class Bind(_Write):
+class Bind(_Write, frozen=True):
     pod: Pod
     node: str
     annotations: Labels | None = None
     """The API server copies them to the pod."""
 
 
-@dataclass(frozen=True, slots=True)
-class Evict(_Write):
+class Evict(_Write, frozen=True):
     pod: Pod
 
 
-@dataclass(frozen=True, slots=True)
-class Confirm(_Write):
+class Confirm(_Write, frozen=True):
     """An uncached read. Fails as `STALE` unless the target has the same UID and is not being deleted."""
 
     kind: Kind[Record]
@@ -85,8 +81,7 @@ class Confirm(_Write):
 Action = Create | Delete | Patch | Bind | Evict | Confirm
 
 
-@dataclass(frozen=True, slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     steps: Sequence[Sequence[Action]] = ()
     """The actions of one step run together. A step with a failure is the last one to run."""
     notices: Sequence[Notice] = ()
@@ -111,8 +106,7 @@ class Result(Enum):
     """Never sent: an earlier step failed, or this is a dry run, a pause or no longer the leader."""
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     action: Action
     result: Result
     message: str = ""

@@ -1,7 +1,8 @@
 """Bindings that were sent or admitted, and that the watch has not shown yet."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from everynode.model.pods import Pod
 from everynode.model.records import Key
@@ -9,8 +10,7 @@ from everynode.model.times import Instant
 from everynode.state.occupancy import Occupancy
 
 
-@dataclass(frozen=True, slots=True)
-class Reservation:
+class Reservation(Struct, frozen=True):
     pod: Pod
     node: str
     expires: Instant

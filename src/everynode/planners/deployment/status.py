@@ -1,6 +1,6 @@
 """A Deployment's status. The generation, the revision, the counters and the verdict go in one write."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
 from everynode.model.deployments import AVAILABLE, DEPLOYMENT, PROGRESSING, REVISION, Deployment
 from everynode.model.records import Condition

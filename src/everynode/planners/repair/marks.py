@@ -1,7 +1,5 @@
 """The annotation that marks a cordon as ours, and the patches that set and undo the two together."""
 
-from dataclasses import dataclass
-
 import msgspec
 
 from everynode.model.nodes import NODE, Node
@@ -13,8 +11,7 @@ MARK = "everynode.io/repair"
 _SCHEMA = 1
 
 
-@dataclass(frozen=True, slots=True)
-class Mark:
+class Mark(msgspec.Struct, frozen=True):
     """All that the next leader needs in order to finish a repair."""
 
     since: Instant

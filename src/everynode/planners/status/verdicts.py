@@ -5,7 +5,9 @@ verdict, it judges again, and its deadline works.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from everynode.model.deployments import (
     DEPLOYMENT,
