@@ -12,7 +12,14 @@ from everynode.model.nodes import Node
 from everynode.model.pods import Pod
 from everynode.placement.columns import At, Columns
 from everynode.placement.filters import Fit, node_misfit
-from everynode.placement.misfits import NOT_SELECTED, PORTS_TAKEN, Misfit, insufficient
+from everynode.placement.misfits import (
+    NOT_SELECTED,
+    PORTS_TAKEN,
+    VOLUME_ELSEWHERE,
+    VOLUME_ZONE,
+    Misfit,
+    insufficient,
+)
 from everynode.placement.room import Hold
 from everynode.placement.scores import scores
 from everynode.state.rows import ABSENT, Mask
@@ -104,6 +111,8 @@ class Sieve:
         possible = self._allowed() & self._roomy()
         if self._pod.shape.ports:
             possible &= ~self._ports_taken()
+        for _, out_of_reach in self._out_of_reach():
+            possible &= ~out_of_reach
         for bar in self._fit.neighbours.bars():
             possible &= ~bar.closed[bar.axis.by_row]
         rows = possible.nonzero()[0]
@@ -138,6 +147,16 @@ class Sieve:
                 taken[list(rows)] = True
         return taken
 
+    def _out_of_reach(self) -> list[tuple[Misfit, Mask]]:
+        """The nodes to which the pod's bound volumes do not reach, by the reason."""
+        mounts = self._fit.mounts
+        if mounts is None or not mounts.reach:
+            return []
+        reasons = None, VOLUME_ELSEWHERE, VOLUME_ZONE
+        key = "reach", mounts.reach
+        column = self._columns.derived(key, lambda node: reasons.index(mounts.out_of_reach(node)), np.int8)
+        return [(misfit, column == number) for number, misfit in enumerate(reasons) if misfit]
+
     def _count_in_bulk(self, refusal: Refusal) -> list[int]:
         """Count the nodes for which arrays know the first filter that fails, and return the other rows."""
         columns, shape = self._columns, self._pod.shape
@@ -163,6 +182,9 @@ class Sieve:
             count((PORTS_TAKEN, self._ports_taken()))
         none = np.zeros(len(allowed), np.int64)
         count(*((insufficient(name), columns.free.get(name, none) < n) for name, n in shape.requests.items()))
+        for misfit, out_of_reach in self._out_of_reach():
+            count((misfit, out_of_reach))
+            curable[out_of_reach] = False
         if self._fit.mounts is None:
             for bar in self._fit.neighbours.bars():
                 closed = bar.closed[bar.axis.by_row]

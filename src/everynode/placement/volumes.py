@@ -76,31 +76,44 @@ class Mounts:
 
     def misfit(self, node: Node, gone: Collection[Key] = (), beside: Collection[Pod] = ()) -> Misfit | None:
         """Suppose that the pods with the keys in `gone` had left, and `beside` were on the node."""
-        if self.obstacle:
-            return Misfit(self.obstacle, False)
+        found = self.provisions(node)
+        if isinstance(found, Misfit):
+            return found
         for claim in self._exclusive:
             users = [key for key, _ in self._storage.users(claim) if key not in gone]
             users += [pod.key for pod in beside if claim in claim_keys(pod)]
             if any(key != self._pod.key for key in users):
                 return CLAIM_IN_USE
-        if self._over_limit(node, gone, beside):
-            return TOO_MANY_VOLUMES
-        found = self.provisions(node)
-        return found if isinstance(found, Misfit) else None
+        return TOO_MANY_VOLUMES if self._over_limit(node, gone, beside) else None
+
+    @property
+    def reach(self) -> tuple[object, ...]:
+        """All that `out_of_reach` reads of the claims, as a key. Volumes of one zone share it."""
+        return tuple((each.node_affinity, *map(each.labels.get, _ZONE_LABELS)) for each in self._bound)
+
+    def out_of_reach(self, node: Node) -> Misfit | None:
+        """Why the volumes that are bound already cannot be mounted on a node with these labels."""
+        for volume in self._bound:
+            if not _reachable(volume, node):
+                return VOLUME_ELSEWHERE
+        for volume in self._bound:
+            if not _in_zone(volume.labels, node.labels):
+                return VOLUME_ZONE
+        return None
 
     def provisions(self, node: Node) -> list[Provision] | Misfit:
         """What each unbound claim would get on this node, real or imagined, or why the node will not do."""
         if self.obstacle:
             return Misfit(self.obstacle, False)
-        if not all(_reachable(volume, node) for volume in self._bound):
-            return VOLUME_ELSEWHERE
+        if misfit := self.out_of_reach(node):
+            return misfit
         chosen: list[Provision] = []
         for unbound in self._unbound:
             found = _provide(unbound, node, [each.volume for each in chosen])
             if isinstance(found, Misfit):
                 return found
             chosen.append(found)
-        return chosen if all(_in_zone(volume.labels, node.labels) for volume in self._bound) else VOLUME_ZONE
+        return chosen
 
     def _take_in(self, key: Key) -> str:
         claim = self._cluster.table(VOLUME_CLAIM).get(key)

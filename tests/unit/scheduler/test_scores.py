@@ -10,7 +10,17 @@ from everynode.placement.rooms import Rooms
 from everynode.placement.sieve import Sieve
 from tests.support.objects import IMAGE, daemonset, node, pod, replicaset
 from tests.support.views import cluster_of, record, stored
-from tests.unit.scheduler.builders import has, near, rather, rather_on, spread, term, zoned
+from tests.unit.scheduler.builders import (
+    bound_pair,
+    has,
+    mounts,
+    near,
+    rather,
+    rather_on,
+    spread,
+    term,
+    zoned,
+)
 
 A, B, WINNER = zoned("a", "one"), zoned("b", "one"), zoned("winner", "two")
 WEB, DB = {"app": "web"}, {"app": "db"}
@@ -55,6 +65,20 @@ CASES = {
     "preferred nodes, by weight": (
         [A, WINNER, BUSY],
         pod("p", affinity=rather_on((10, has(ZONE, "In", "one")), (60, has(ZONE, "In", "two")))),
+    ),
+    "a preference counts only among the nodes that a volume reaches": (
+        [
+            A,
+            zoned("hdd", "two"),
+            zoned("winner", "two", {"disk": "ssd"}),
+            on("winner", cpu="1", memory="4Gi"),
+            *bound_pair("data", where=has(ZONE, "In", "two")),
+        ],
+        pod(
+            "p",
+            volumes=mounts("data"),
+            affinity=rather_on((100, has(ZONE, "In", "one")), (10, has("disk", "In", "ssd"))),
+        ),
     ),
     "soft spread": (
         [A, B, WINNER, on("a", WEB), BUSY],
