@@ -19,7 +19,15 @@ from tests.simulation.stock import Webhook
 from tests.support import objects
 
 _BOUNDED = {
-    *("_logged", "_reads", "_derived", "_by_room", "_last_rows", "_answers", "_questions"),  # the latest so many
+    *(
+        "_logged",
+        "_reads",
+        "_derived",
+        "_by_room",
+        "_last_rows",
+        "_answers",
+        "_questions",
+    ),  # the latest so many
     *("totals", "results", "endings", "_metrics", "_axes", "lessons"),  # one entry for each of a few kinds
     "_history",  # repair's, which each of its plans prunes by age
 }

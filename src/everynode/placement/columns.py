@@ -1,15 +1,17 @@
 """Each node's room as a row in a few arrays, so that one pod can be tried against all nodes at once."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from everynode.model.nodes import Node
+from everynode.model.pods import Pod
 from everynode.model.quantities import CPU, MEMORY
 from everynode.model.requests import HostPort
+from everynode.placement.room import Hold
 from everynode.placement.rooms import Rooms
 from everynode.state.census import census_of
 from everynode.state.rows import Numbers, padded
@@ -40,6 +42,8 @@ class Columns:
         """What pods and holds take, where a pod that requests nothing is taken to use a little."""
         self.lowest_priority: Numbers = np.zeros(0, np.int64)
         """Among the node's pods and holds."""
+        self.lowest_workload: Numbers = np.zeros(0, np.int64)
+        """The same, daemons aside."""
         self.port_rows: dict[HostPort, set[int]] = {}
         self._ports_of: dict[int, set[HostPort]] = {}
         self._derived: OrderedDict[Hashable, tuple[Numbers, int]] = OrderedDict()
@@ -64,6 +68,7 @@ class Columns:
         if len(self.lowest_priority) != self.rows.size:
             self._by_room.clear()
             self.lowest_priority = padded(self.lowest_priority, self.rows.size)
+            self.lowest_workload = padded(self.lowest_workload, self.rows.size)
             for table in (self.free, self.unheld, self.per_allocatable, self.scored_use):
                 table.update({name: padded(column, self.rows.size) for name, column in table.items()})
         if self._all_stale:
@@ -100,7 +105,11 @@ class Columns:
         else:
             column = known[0]
             if behind:
-                at = self._last_rows[0] if behind == 1 else np.fromiter(islice(self._last_rows, behind), np.intp)
+                at = (
+                    self._last_rows[0]
+                    if behind == 1
+                    else np.fromiter(islice(self._last_rows, behind), np.intp)
+                )
                 column[at] = values_at(at)
         self._by_room[key] = column, self._writes
         if len(self._by_room) > _MOST_REMEMBERED:
@@ -120,15 +129,23 @@ class Columns:
             column[row] = max(free.get(name, 0), 0)
             self.unheld[name][row] = max(unheld.get(name, 0), 0)
 
-        shapes = [pod.shape for pod in load.pods.values()]
-        for name in (CPU, MEMORY):
-            held = free.get(name, 0) - unheld.get(name, 0)
-            self.scored_use[name][row] = held + sum([shape.scored_requests.get(name, 0) for shape in shapes])
+        for name, column in self.scored_use.items():
+            used = sum([pod.shape.scored_requests.get(name, 0) for pod in load.pods.values()])
+            column[row] = used + free.get(name, 0) - unheld.get(name, 0)
             self.per_allocatable[name][row] = 1 / (node.allocatable.get(name, 0) or 1)
-        shapes += [hold.shape for hold in room.holds]
-        self.lowest_priority[row] = min([shape.priority for shape in shapes], default=_HIGHEST)
+        self._write_priorities(row, load.pods.values(), room.holds)
         if load.ports or row in self._ports_of:
             self._write_ports(row, set(load.ports))
+
+    def _write_priorities(self, row: int, pods: Iterable[Pod], holds: Iterable[Hold]) -> None:
+        lowest = workload = _HIGHEST
+        for pod in pods:
+            if (priority := pod.shape.priority) < workload:
+                lowest = min(lowest, priority)
+                workload = workload if pod.is_daemon else priority
+        for hold in holds:
+            lowest = min(lowest, hold.shape.priority)
+        self.lowest_priority[row], self.lowest_workload[row] = lowest, workload
 
     def _write_ports(self, row: int, ports: set[HostPort]) -> None:
         before = self._ports_of.pop(row, set())

@@ -70,7 +70,7 @@ class Fit:
             return [misfit]
         gone = {self.pod.key, *(each.key for each in without)}
         # A nominee may never come, so the pod must fit both with and without it.
-        nominees = self._nominees(node.name, {*gone, *(each.key for each in beside)} if beside else gone)
+        nominees = self.nominees(node, {*gone, *(each.key for each in beside)} if beside else gone)
         if nominees and (misfits := self._among(node, without, gone, (*beside, *nominees))):
             return misfits
         return self._among(node, without, gone, beside)
@@ -78,16 +78,17 @@ class Fit:
     def nominated_nodes(self) -> list[str]:
         return [*self._cluster.nominated_nodes(), *self._nominating]
 
-    def _nominees(self, node: str, apart_from: Collection[Key]) -> list[Pod]:
+    def nominees(self, node: Node, apart_from: Collection[Key] = ()) -> list[Pod]:
         """Those that have a claim on the node which this pod must respect."""
-        cluster, unseen = self._cluster, self._nominating.get(node)
-        nominees = cluster.nominees(node) if node else ()
+        cluster, unseen = self._cluster, self._nominating.get(node.name)
+        nominees = cluster.nominees(node.name) if node.name else ()
         if unseen is not None:
             nominees = {each.key: each for each in (unseen, *nominees)}.values()
         return [
             each
             for each in nominees
             if each.shape.priority >= self.pod.shape.priority
+            and each.key != self.pod.key
             and each.key not in apart_from
             and cluster.ledger.get(each) is None
         ]

@@ -62,9 +62,19 @@ class Room(Struct, frozen=True):
                     return self.holds[:place]
         return self.holds
 
-    def holds_broken_by(self, pod: Pod, among: Iterable[Hold] | None = None) -> list[Hold]:
-        """The holds, of all or of those given, that could no longer be honoured if the pod were bound."""
+    def holds_broken_by(
+        self, pod: Pod, among: Iterable[Hold] | None = None, beside: Collection[Pod] = ()
+    ) -> list[Hold]:
+        """The holds, of all or of those given, that could no longer be honoured if the pod were bound.
+
+        The pods `beside` it are on their way too. A daemon's among them comes into its own hold.
+        """
         requests = pod.shape.requests
+        if beside:
+            coming = total(
+                each.shape.requests for each in (pod, *beside) if each is pod or not each.is_daemon
+            )
+            requests = {resource: coming[resource] for resource in requests}
         left = {resource: self.free.get(resource, 0) - amount for resource, amount in requests.items()}
         broken = []
         for hold in self.holds_against(pod) if among is None else among:

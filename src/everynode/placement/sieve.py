@@ -102,7 +102,7 @@ class Sieve:
 
     def _broken_holds(self, node: Node) -> Sequence[Hold]:
         room = self._columns.rooms.of(node)
-        return room.holds_broken_by(self._pod) if room.holds else ()
+        return room.holds_broken_by(self._pod, beside=self._fit.nominees(node)) if room.holds else ()
 
     def _ranked(self) -> Iterator[Node]:
         columns = self._columns

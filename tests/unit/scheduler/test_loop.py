@@ -4,7 +4,7 @@ import pytest
 
 from everynode.model.volumes import SELECTED_NODE
 from everynode.placement.sieve import Sieve
-from everynode.planners.plan import Result
+from everynode.planners.plan import Outcome, Result
 from everynode.planners.schedule.loop import Fault
 from tests.support.objects import daemonset, node, pinned_to, pod
 from tests.support.views import T0, daemon_pod, put, remove, stored
@@ -199,6 +199,94 @@ def test_two_preemptors_never_count_on_one_victim():
     assert run.does() == [*PREEMPTION, f"tell q {NO_CPU}"]
     put(run.cluster, told(NOMINATED, NO_CPU), stored(FULL, deleted=T0))
     assert run.does(after=1) == []
+
+
+def test_a_nominee_and_a_daemon_never_count_on_the_same_room():
+    logs, big = daemonset("logs", cpu="1500m"), node("n", cpu="4")
+    nominee = newer(pod("p", cpu="2500m", priority=10), status={"nominatedNodeName": "n"})
+    leaving = stored(pod("victim", nodeName="n", cpu="500m"), deleted=T0)
+    run = Term(big, logs, nominee, leaving, pod("q", cpu="1", priority=10, preemptionPolicy="Never"))
+    assert not [each for each in run.does() if each.startswith("bind")]
+    remove(run.cluster, leaving)
+    assert [each for each in run.does(after=1) if each.startswith("bind")] == BOUND
+
+
+def test_a_preemptor_waits_for_an_equal_only_until_it_is_overdue():
+    equal = stored(pod("old", nodeName="n", cpu="1", priority=1), deleted=T0 + 30)
+    wants = pod("p", cpu="1", priority=1)
+    run = Term(N, LOGS, daemon_pod(LOGS, "n"), equal, wants)
+    assert run.does() == ["nominate p to n"]
+    put(run.cluster, told(newer(wants, status={"nominatedNodeName": "n"}), NO_CPU))
+    assert run.does(after=1) == run.does(after=88) == []
+    assert run.does(after=1)[-1] == "delete logs-n"
+
+
+def full_nodes(count, priority):
+    names = [f"n{number}" for number in range(count)]
+    return [
+        each
+        for name in names
+        for each in (node(name), pod(f"on-{name}", nodeName=name, cpu="1900m", priority=priority))
+    ]
+
+
+def test_the_lowest_workload_is_found_among_many_nodes_that_all_have_a_lower_daemon():
+    cheap = [node("z"), pod("cheap", nodeName="z", cpu="1900m", priority=1)]
+    run = Term(*full_nodes(40, 900), *cheap, daemonset("logs", cpu="100m"), pod("p", cpu="1", priority=1000))
+    assert run.does()[-1] == "delete cheap"
+
+
+def hunting(*objects):
+    """A term that has looked for victims on a few nodes, and has more to look at."""
+    run = Term(*objects)
+    assert [run.loop.advance(run.now) for _ in range(5)] == [True] * 5
+    assert not run.scheduler.results
+    return run
+
+
+def test_a_pod_is_placed_if_room_comes_free_while_victims_are_sought():
+    run = hunting(*full_nodes(10, 0), PREEMPTS)
+    put(run.cluster, N)
+    assert run.does() == BOUND
+
+
+def test_a_victim_that_has_been_replaced_meanwhile_is_not_deleted():
+    run = hunting(*full_nodes(10, 0), PREEMPTS)
+    remove(run.cluster, pod("on-n0"))
+    put(run.cluster, pod("safe", nodeName="n0", cpu="1900m", priority=9))
+    assert [each for each in run.does() + run.does(after=1) if "delete" in each] == ["delete on-n1"]
+
+
+def test_a_change_during_a_search_that_finds_nothing_brings_another_try():
+    run = hunting(*full_nodes(10, 0), pod("p", cpu="3", priority=1))
+    put(run.cluster, node("n", cpu="3"))
+    assert (run.does() + run.does(after=1))[-1:] == BOUND
+
+
+def test_a_search_ends_with_its_pod():
+    run = hunting(*full_nodes(10, 0), PREEMPTS)
+    remove(run.cluster, PREEMPTS)
+    assert run.does() == []
+
+
+@pytest.mark.parametrize("newcomer", [pod("late", cpu="2"), pod("other", cpu="1")], ids=["alike", "unlike"])
+def test_room_that_comes_free_during_the_pause_goes_to_the_highest_priority(newcomer):
+    taken = pod("full", nodeName="n", cpu="2", priority=9)
+    run = Term(N, taken, pod("p", cpu="2", priority=1, preemptionPolicy="Never"), pod("low", cpu="2"))
+    run.does()
+    remove(run.cluster, taken)
+    put(run.cluster, newcomer)
+    assert [each for each in run.does() if each.startswith("bind")] == BOUND
+
+
+def test_a_pinned_pod_is_tried_again_when_a_nomination_fails():
+    pinned = pod("q", cpu="1", affinity=pinned_to("n"), preemptionPolicy="Never")
+    run = Term(N, pod("half", nodeName="n", cpu="1"), PREEMPTS, pinned)
+    while (preemption := run.loop.advance(run.now)) is True:
+        pass
+    assert run.does() == [f"tell q {NO_CPU}"]
+    preemption.settle([Outcome(action, Result.REFUSED) for action in preemption.plan.actions], run.now)
+    assert run.does() == ["bind q to n"]
 
 
 def test_a_failed_preemption_is_tried_again():

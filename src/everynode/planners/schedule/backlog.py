@@ -141,6 +141,12 @@ class Backlog:
         for group in list(self._parked.get(trigger, ())):
             self.wake(group)
 
+    def parked_above(self, trigger: Trigger, group: Group, most: int) -> list[Group]:
+        """The first of the groups that wait for this trigger, and have a higher priority than `group`."""
+        rank = group.first.rank
+        higher = (each for each in self._parked.get(trigger, ()) if each.first.rank < rank)
+        return heapq.nsmallest(most, higher, key=lambda each: each.first)
+
     def wake_first(self, trigger: Trigger) -> None:
         self.wake(min(self._parked[trigger], key=lambda group: group.first))
 

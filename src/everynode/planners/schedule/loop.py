@@ -1,7 +1,9 @@
 """Takes waiting pods in turn, and tries a pod again only after a change that could help it."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
@@ -13,7 +15,7 @@ from everynode.model.times import Instant
 from everynode.model.volumes import VOLUME_CLAIM
 from everynode.placement.columns import Columns
 from everynode.placement.filters import Fit, unjudged
-from everynode.placement.preemption import Search
+from everynode.placement.preemption import Preemption, Search, Steps
 from everynode.placement.sieve import Refusal, Sieve
 from everynode.planners.plan import earliest
 from everynode.planners.schedule.backlog import Backlog, Group, Trigger
@@ -24,6 +26,7 @@ from everynode.planners.schedule.tasks import Task, Timers
 from everynode.state.storage import claim_keys
 
 _ROWS_AT_ONCE = 256
+_MOST_ASKED_FIRST = 16
 # Failed attempts buy a pause before the next round of retries: about ten times their reckoned cost.
 _PAUSE_PER_ATTEMPT = 0.002
 _PAUSE_PER_NODE_JUDGED = 0.0001
@@ -46,6 +49,19 @@ class Change(Enum):
     PREEMPTION_DONE = auto()
 
 
+@dataclass(slots=True)
+class _Hunt:
+    """A search for victims that is under way. It can take a second, so it goes one node at a time."""
+
+    group: Group
+    fit: Fit
+    refusal: Refusal
+    search: Search
+    steps: Steps
+    overtaken: bool = False
+    """Whether the cluster has changed since it began."""
+
+
 class Loop:
     """The scheduler's state for one term as leader. `Scheduler` feeds it the cluster's changes."""
 
@@ -56,8 +72,12 @@ class Loop:
         self._columns, self._name, self._results = columns, name, results
         self._cluster = columns.rooms.cluster
         self.binder = Binder(self._cluster, self.timers, self.offer)
-        self.preemptor = Preemptor(self._cluster, self.timers, self._after_preemption)
+        ended_on = partial(self.changed, shared=Change.ANY_NODE)
+        self.preemptor = Preemptor(self._cluster, self.timers, self.offer, ended_on)
+        self._hunt: _Hunt | None = None
         self._fired: set[Trigger] = set()
+        self._unseen: set[Trigger] = set()
+        """The nodes whose changes the parked groups have yet to be tried against."""
         self._paused_until = 0.0
         self._hopeless: dict[Shape, str] = {}
         """Messages for the shapes that have failed, whatever their pods' labels, since the last change."""
@@ -88,6 +108,10 @@ class Loop:
     def changed(self, trigger: Trigger | None, shared: Change) -> bool:
         """Wake those that wait for this very thing now, and the rest after the pause. True if any is due."""
         self._hopeless.clear()
+        if self._hunt is not None:
+            self._hunt.overtaken = True
+        if self.backlog.awaits(shared):
+            self._unseen.add(trigger)
         woken = trigger is not None and self.backlog.awaits(trigger)
         if woken:
             self.backlog.wake_all(trigger)
@@ -104,6 +128,7 @@ class Loop:
             for trigger in self._fired:
                 self.backlog.wake_all(trigger)
             self._fired.clear()
+            self._unseen.clear()
 
     def advance(self, now: Instant) -> Task | bool:
         """Do a bounded piece of work. Gives a task to carry out, or else whether there is more to do."""
@@ -111,15 +136,18 @@ class Loop:
             return task
         if not self.preemptor.nominating and self.backlog.awaits(Change.PREEMPTION_DONE):
             self.backlog.wake_first(Change.PREEMPTION_DONE)
-        group = self.backlog.next()
+        if self._hunt is not None and self._hunt.group.queued_as is None:
+            self._hunt = None
+        group = self.backlog.next() if self._hunt is None else self._hunt.group
         if group is None:
             return False
         if not group.head.pinned_to and not self._columns.refresh(_ROWS_AT_ONCE):
             return True
         pod = group.head
         try:
-            return self._try(group, now) or True
+            return (self._try(group, now) if self._hunt is None else self._hunt_on(self._hunt, now)) or True
         except Exception as error:
+            self._hunt = None
             # One pod that trips a bug must not take the scheduler away from all the others.
             if self.backlog.group_of(pod.key) is not group:
                 raise
@@ -132,7 +160,8 @@ class Loop:
         ours = pod.shape.scheduler_name == self._name and not pod.shape.gates
         return ours and self._cluster.ledger.get(pod) is None
 
-    def _try(self, group: Group, now: Instant) -> Task | None:
+    def _try(self, group: Group, now: Instant, found: Preemption | None = None) -> Task | None:
+        """`found` is what a hunt has come up with. It is judged again, as the cluster is now."""
         pod = group.head
         if why := unjudged(pod, self._cluster):
             self._park(group, f"everynode cannot place this pod: {why}.", [Change.RULES], now)
@@ -147,56 +176,90 @@ class Loop:
             return None
         sieve = Sieve(self._columns, fit)
         if (node := sieve.best()) is not None:
-            return self._place(fit, node, now, "it fits")
-        return self._preempt_or_park(group, fit, sieve.refusal(), now)
+            return None if self._gives_way(group, node) else self._place(fit, node, now, "it fits")
+        return self._preempt_or_park(group, fit, sieve.refusal(), now, found)
+
+    def _gives_way(self, group: Group, node: Node) -> bool:
+        """Room that came free during the pause goes to higher priorities first, which are woken for it."""
+        if node.name not in self._unseen:
+            return False
+        self._unseen.remove(node.name)
+        for higher in self.backlog.parked_above(Change.ANY_NODE, group, _MOST_ASKED_FIRST):
+            fit = Fit(self._cluster, higher.head, self.preemptor.nominating)
+            if Sieve(self._columns, fit).admits(node):
+                self.backlog.wake(higher)
+        return self.backlog.next() is not group
 
     def _place(self, fit: Fit, node: Node, now: Instant, why: str) -> Task:
         self._results["placed"] += 1
         self._take_out(fit.pod)
-        return self.binder.start(fit.pod, node, fit.mounts, now, why)
+        task = self.binder.start(fit.pod, node, fit.mounts, now, why)
+        self._unseen.discard(node.name)  # it has less room than when they were last asked
+        return task
 
     def _take_out(self, pod: Pod) -> None:
         self.backlog.discard(pod.key)
         self.reporter.changed(pod.key, None)
 
-    def _preempt_or_park(self, group: Group, fit: Fit, refusal: Refusal, now: Instant) -> Task | None:
+    def _preempt_or_park(
+        self, group: Group, fit: Fit, refusal: Refusal, now: Instant, found: Preemption | None
+    ) -> Task | None:
         pod, message, triggers = fit.pod, refusal.message, _triggers(fit)
-        search = Search(self._columns.rooms, fit)
+        search = Search(self._columns.rooms, fit, now)
         nominated = self._cluster.nodes.get(pod.nominated_node)
-        if nominated is not None and search.is_waiting_on(nominated):
+        if nominated is not None and (until := search.waits_until(nominated)) is not None:
             self._park(group, message, triggers, now, refusal.judged, keep_nomination=True)
+            if until < math.inf:
+                self.timers.at(until, partial(self.backlog.wake, group))
             return None
         candidates = self._candidates(pod, refusal)
         if candidates and self.preemptor.must_wait(pod):
             triggers.append(Change.PREEMPTION_DONE)
             self._park(group, message, triggers, now, refusal.judged, keep_nomination=True)
             return None
-        preemption = search.best(candidates)
-        if preemption is None:
-            if _only_shape_matters(fit):
-                self._hopeless[pod.shape] = message
-            self._park(group, message, triggers, now, refusal.judged + search.effort)
+        if found is None:
+            self._hunt = _Hunt(group, fit, refusal, search, search.steps(candidates))
+            return self._hunt_on(self._hunt, now)
+        node = self._cluster.nodes.get(found.node.name)
+        if node is None or (preemption := search.on(node, found.means)) is None:
+            self._park(group, message, triggers, now, refusal.judged)
+            self._fired.update(triggers)
             return None
+        return self._preempt(fit, preemption, message, now)
+
+    def _hunt_on(self, hunt: _Hunt, now: Instant) -> Task | None:
+        try:
+            return next(hunt.steps)
+        except StopIteration as end:
+            self._hunt, found = None, end.value
+        if found is not None:
+            return self._try(hunt.group, now, found)
+        message, triggers = hunt.refusal.message, _triggers(hunt.fit)
+        self._park(hunt.group, message, triggers, now, hunt.refusal.judged + hunt.search.effort)
+        if hunt.overtaken:
+            self._fired.update(triggers)
+        elif _only_shape_matters(hunt.fit):
+            self._hopeless[hunt.fit.pod.shape] = message
+        return None
+
+    def _preempt(self, fit: Fit, preemption: Preemption, message: str, now: Instant) -> Task:
         if preemption.immediate:
             daemons = ", ".join(hold.daemon.key for hold in preemption.taken)
             return self._place(fit, preemption.node, now, f"it outranks {daemons}, whose room it takes")
         self._results["preempting"] += 1
-        self._take_out(pod)
-        return self.preemptor.start(pod, preemption, message, now)
+        self._take_out(fit.pod)
+        return self.preemptor.start(fit.pod, preemption, message, now)
 
     def _candidates(self, pod: Pod, refusal: Refusal) -> list[Node]:
-        """The nodes to look for victims on: the nominated one, then those with the lowest priorities."""
+        """The nodes to look for victims on: the nominated one, then those with the lowest workloads."""
         if not pod.shape.preempts:
             return []
-        rows, lowest = refusal.curable, self._columns.lowest_priority
+        rows, columns = refusal.curable, self._columns
         if not pod.pinned_to:
-            rows = sorted((row for row in rows if lowest[row] < pod.shape.priority), key=lowest.__getitem__)
-        nodes = filter(None, map(self._columns.rows.nodes.__getitem__, rows))
+            rows = [row for row in rows if columns.lowest_priority[row] < pod.shape.priority]
+            rows.sort(key=columns.lowest_workload.__getitem__)
+        nodes = filter(None, map(columns.rows.nodes.__getitem__, rows))
         return sorted(nodes, key=lambda node: node.name != pod.nominated_node)
-
-    def _after_preemption(self, pod: Pod) -> None:
-        self.offer(pod.key)
-        self.changed(None, Change.ANY_NODE)
 
     def _park(
         self,

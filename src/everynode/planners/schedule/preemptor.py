@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from everynode.model.pods import POD, Pod
-from everynode.model.records import Condition
+from everynode.model.records import Condition, Key
 from everynode.model.times import Instant
 from everynode.placement.preemption import Preemption
 from everynode.planners.plan import Action, Delete, Notice, Outcome, Patch, Plan, Result
@@ -29,12 +29,18 @@ class Preemptor:
     where one would do. So a pod waits its turn until the watch shows every preemption that could affect it.
     """
 
-    def __init__(self, cluster: Cluster, timers: Timers, give_back: Callable[[Pod], None]) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        timers: Timers,
+        give_back: Callable[[Key], object],
+        ended_on: Callable[[str], object],
+    ) -> None:
         self.nominating: dict[str, Pod] = {}
         """By node, the pods whose preemptions are under way."""
         self._cluster = cluster
         self._timers = timers
-        self._give_back = give_back
+        self._give_back, self._ended_on = give_back, ended_on
         self._underway: dict[str, _Underway] = {}
         self._held: dict[str, Pod] = {}
 
@@ -96,11 +102,12 @@ class Preemptor:
         if self._underway.get(node) is not underway:
             return False
         del self._underway[node], self.nominating[node]
+        self._ended_on(node)
         return True
 
     def _release(self, pod: Pod) -> None:
         del self._held[pod.uid]
-        self._give_back(pod)
+        self._give_back(pod.key)
 
 
 def _mark(victim: Pod, pod: Pod, now: Instant) -> Patch:
