@@ -1,7 +1,7 @@
 """The volume filters: where a pod's claims can be mounted, and what each unbound one would be given."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
+from itertools import chain
 from typing import NamedTuple
 
 from everynode.model.nodes import ZONE, Node
@@ -9,7 +9,6 @@ from everynode.model.pods import Pod
 from everynode.model.records import Key, Labels
 from everynode.model.volumes import (
     CSI_DRIVER,
-    CSI_NODE,
     STORAGE_CLASS,
     VOLUME,
     VOLUME_CLAIM,
@@ -18,6 +17,7 @@ from everynode.model.volumes import (
     Volume,
     VolumeClaim,
 )
+from everynode.placement.attachments import attached_to, attachments_of
 from everynode.placement.misfits import (
     CLAIM_IN_USE,
     NO_STORAGE,
@@ -60,7 +60,7 @@ class _Unbound(NamedTuple):
 
 
 class Mounts:
-    """One pod's claims as they are now. `obstacle` and `provisions` read the cluster no further."""
+    """One pod's claims as they are now. Only `misfit` and `rivals` read the cluster any further."""
 
     def __init__(self, cluster: Cluster, pod: Pod) -> None:
         self._cluster = cluster
@@ -68,23 +68,29 @@ class Mounts:
         self._pod = pod
         self._bound: list[Volume] = []
         self._unbound: list[_Unbound] = []
-        self._exclusive: list[Key] = []
+        self.exclusive: list[Key] = []
+        """Those of its claims that are ReadWriteOncePod."""
         self.obstacle = next(filter(None, map(self._take_in, claim_keys(pod))), "")
         """What keeps the pod off every node, or empty."""
         self._unbound.sort(key=lambda each: each.claim.size)
-        self._attachments = self._attachments_of((pod,))
+        self.attachments = attachments_of(cluster, (pod,))
 
     def misfit(self, node: Node, gone: Collection[Key] = (), beside: Collection[Pod] = ()) -> Misfit | None:
         """Suppose that the pods with the keys in `gone` had left, and `beside` were on the node."""
         found = self.provisions(node)
         if isinstance(found, Misfit):
             return found
-        for claim in self._exclusive:
-            users = [key for key, _ in self._storage.users(claim) if key not in gone]
-            users += [pod.key for pod in beside if claim in claim_keys(pod)]
-            if any(key != self._pod.key for key in users):
-                return CLAIM_IN_USE
-        return TOO_MANY_VOLUMES if self._over_limit(node, gone, beside) else None
+        if any(key not in gone for key in self.rivals(beside)):
+            return CLAIM_IN_USE
+        staying = (pod for pod in self._storage.mounting(node.name) if pod.key not in gone)
+        attached = attached_to(self._cluster, node.name, chain(staying, beside))
+        return TOO_MANY_VOLUMES if attached and attached.overflows(self.attachments) else None
+
+    def rivals(self, beside: Collection[Pod] = ()) -> list[Key]:
+        """The other pods, placed or among `beside`, that mount one of its exclusive claims."""
+        users = [key for claim in self.exclusive for key, _ in self._storage.users(claim)]
+        users += [pod.key for claim in self.exclusive for pod in beside if claim in claim_keys(pod)]
+        return [key for key in users if key != self._pod.key]
 
     @property
     def reach(self) -> tuple[object, ...]:
@@ -125,7 +131,7 @@ class Mounts:
         if claim.name in self._pod.ephemeral_claims and (not claim.owner or claim.owner.uid != self._pod.uid):
             return f"{named} was not created for this pod"
         if "ReadWriteOncePod" in claim.access_modes:
-            self._exclusive.append(key)
+            self.exclusive.append(key)
         if claim.bound or claim.lost:
             volume = self._cluster.table(VOLUME).get(claim.volume)
             if volume is None or claim.lost:
@@ -159,29 +165,6 @@ class Mounts:
             capacities = Shelf((each, each.nodes) for each in reported if each.largest >= claim.size)
         selected = claim.selected_node or storage.promised_nodes.get(claim.key, "")
         return _Unbound(claim, storage_class, selected, volumes, bool(earmarked), capacities)
-
-    def _over_limit(self, node: Node, gone: Collection[Key], beside: Collection[Pod]) -> bool:
-        csi_node = self._cluster.table(CSI_NODE).get(node.name)
-        if csi_node is None or not any(driver in csi_node.limits for driver, _ in self._attachments):
-            return False
-        staying = [pod for pod in self._storage.mounting(node.name) if pod.key not in gone]
-        attached = self._attachments_of((*staying, *beside))
-        counts = Counter(driver for driver, _ in attached | self._attachments)
-        growing = {driver for driver, _ in self._attachments - attached}
-        return any(counts[driver] > csi_node.limits[driver] for driver in growing & csi_node.limits.keys())
-
-    def _attachments_of(self, pods: Iterable[Pod]) -> set[tuple[str, str]]:
-        """The distinct volumes that the pods need attached, each with its driver."""
-        table = self._cluster.table
-        found = set()
-        for key in (key for pod in pods for key in claim_keys(pod)):
-            if (claim := table(VOLUME_CLAIM).get(key)) is None:
-                continue
-            if (volume := table(VOLUME).get(claim.volume)) is not None:
-                found.add((volume.driver, volume.handle))
-            elif (storage_class := table(STORAGE_CLASS).get(claim.storage_class)) is not None:
-                found.add((storage_class.driver, key))
-        return found
 
 
 def _provide(unbound: _Unbound, node: Node, taken: list[Volume | None]) -> Provision | Misfit:

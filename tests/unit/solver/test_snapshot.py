@@ -2,27 +2,16 @@
 
 import pytest
 
-from everynode.files.catalog import parse_catalog
 from everynode.placement.rooms import Rooms
 from everynode.planners.solver.snapshot import Shortage, take_snapshot
 from everynode.planners.solver.solve import solve
 from tests.support import objects, views
 from tests.support.objects import daemonset, manifest, pod
 from tests.support.views import T0, cluster_of, stored
-from tests.unit.solver.builders import CATALOG, ZONE, bound_pod, nodeclaim, nodepool, requirement
+from tests.unit.solver.builders import ZONE, bound_pod, nodeclaim, nodepool, requirement
+from tests.unit.solver.solving import POOL, TYPES, seated, solved
 
-TYPES = parse_catalog(CATALOG.encode(), "test")
 INITIALIZED = [{"type": "Initialized", "status": "True"}]
-POOL = nodepool("general", requirement(ZONE, "In", "a", "b"))
-
-
-def solved(*given, now=T0, **options):
-    cluster = cluster_of(*given)
-    return solve(take_snapshot(Rooms(cluster), TYPES, cluster.unbound_pods(), now, **options))
-
-
-def seated(solution):
-    return {node: sorted(each.name for each in pods) for node, pods in solution.seated.items()}
 
 
 def not_ready(status, taint):

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from everynode.model.nodes import Node
 from everynode.model.pods import Pod
-from everynode.model.records import Key
 from everynode.model.requests import HostPort, clashing_ports
+from everynode.placement.attachments import Attached
 from everynode.placement.misfits import Misfit
 from everynode.placement.neighbours import Neighbours
 from everynode.planners.solver.groups import Group
@@ -31,16 +31,19 @@ class Site:
     ports: Sequence[HostPort]
     """Those that were taken before the plan."""
     open: bool
-    barred: frozenset[Key] = frozenset()
+    attached: Attached | None = None
+    """Before the plan."""
     load: Counter[Group] = field(default_factory=Counter)
 
     def admits(self, group: Group) -> bool:
         """By all the filters but those on resources and neighbours."""
         pod = group.sample
-        if pod.pinned_to not in ("", self.node.name) or pod.key in self.barred:
+        if pod.pinned_to not in ("", self.node.name) or fixed_misfit(group, self.node):
             return False
-        if fixed_misfit(group, self.node):
-            return False
+        if group.mounts and self.attached:
+            planned = (other.mounts.attachments for other in self.load if other.mounts)
+            if self.attached.overflows(group.mounts.attachments, planned):
+                return False
         others = (port for other in self.load for port in other.sample.shape.ports)
         return not (pod.shape.ports and clashing_ports(pod.shape.ports, [*self.ports, *others]))
 
@@ -56,7 +59,7 @@ class Board:
         self.market = market
         free = np.maximum(market.matrix([host.free for host in snapshot.hosts]), 0)
         self.existing = [
-            Site(host.node, room, host.ports, host.open, host.barred)
+            Site(host.node, room, host.ports, host.open, host.attached)
             for host, room in zip(snapshot.hosts, free, strict=True)
         ]
         self.new: dict[Site, int] = {}

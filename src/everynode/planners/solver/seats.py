@@ -23,6 +23,10 @@ class Seats:
         fitting = copies(free, board.market.need[group][None])[:, 0]
         self._counts = np.minimum(fitting, 1 if group.sample.shape.ports else len(group.pods))
 
+    def offered(self) -> bool:
+        """Whether some node could take one of the pods, its neighbours aside."""
+        return any(self._sites[place].admits(self._group) for place in np.flatnonzero(self._counts).tolist())
+
     def take(self, pods: int) -> int:
         """Put up to so many pods on the first nodes that every filter allows, and say how many went."""
         taken = 0

@@ -24,13 +24,14 @@ from everynode.model.records import Key, Record
 from everynode.model.requests import HostPort
 from everynode.model.taints import UNREACHABLE
 from everynode.model.times import Instant
-from everynode.model.volumes import CSI_NODE
+from everynode.placement.attachments import Attached, attached_to
 from everynode.placement.daemons import Daemon
 from everynode.placement.filters import unjudged
 from everynode.placement.rooms import Rooms
 from everynode.placement.volumes import Mounts
 from everynode.planners.solver.imagined import claimed_node
-from everynode.planners.solver.solution import Unplaced
+from everynode.planners.solver.solution import Unplaced, claim_taken
+from everynode.state.cluster import Cluster
 
 _STARTING_FOR = 15 * 60.0
 """How long a node is trusted to lose its temporary taints and gain its late labels."""
@@ -56,8 +57,8 @@ class Host(NamedTuple):
     open: bool
     """Whether it may be given more pods."""
     promised: tuple[Pod, ...] = ()
-    barred: frozenset[Key] = frozenset()
-    """The pods whose volumes it cannot attach."""
+    attached: Attached | None = None
+    """None if no limit is known, or no pod to be placed has a volume."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,7 +102,6 @@ def take_snapshot(
     known = cluster.table(NODE_POOL) if pools is None else {pool.name: pool for pool in pools}
     claims = list(cluster.table(NODE_CLAIM).values() if claims is None else claims)
     mounts = {key: Mounts(cluster, pod) for key, pod in wanted.items() if pod.claims}
-    most_claims = max((len(wanted[key].claims) for key in mounts), default=0)
     hosts, usage = [], dict[str, Resources]()
     for node, claim in _machines(rooms, catalog, claims):
         if pool := node.labels.get(POOL_LABEL):
@@ -115,12 +115,14 @@ def take_snapshot(
         owed = (promised or {}).get(claim.name, ()) if claim else ()
         host = _host(rooms, node, wanted, starting)
         usable = not going and (starting or node.readiness is None or node.ready)
-        if mounts and _near_volume_limit(rooms, host, most_claims):
-            host = host._replace(barred=frozenset(key for key, each in mounts.items() if each.misfit(node)))
+        if mounts:
+            host = host._replace(attached=attached_to(cluster, node.name, host.pods))
         hosts.append(host._replace(open=usable, promised=tuple(pod for pod in owed if pod.key in wanted)))
     obstacles = {key: each.obstacle for key, each in mounts.items() if each.obstacle}
     obstacles |= {key: why for key, pod in wanted.items() if (why := unjudged(pod, cluster))}
-    hopeless = tuple(Unplaced(wanted.pop(key), why) for key, why in sorted(obstacles.items()))
+    hopeless = [Unplaced(wanted.pop(key), why) for key, why in sorted(obstacles.items())]
+    holders = {key: _lasting_rival(cluster, mounts[key], wanted) for key in mounts.keys() & wanted.keys()}
+    hopeless += [claim_taken(wanted.pop(key), holder) for key, holder in sorted(holders.items()) if holder]
     return Snapshot(
         pods=tuple(wanted.values()),
         hosts=tuple(sorted(hosts, key=lambda host: host.node.name)),
@@ -132,7 +134,7 @@ def take_snapshot(
         shortages=frozenset(shortages),
         namespaces=dict(cluster.table(NAMESPACE)),
         mounts=mounts,
-        hopeless=hopeless,
+        hopeless=tuple(hopeless),
     )
 
 
@@ -179,11 +181,10 @@ def _starting(node: Node, claim: NodeClaim | None, now: Instant) -> bool:
     return not lost and now - node.created < _STARTING_FOR
 
 
-def _near_volume_limit(rooms: Rooms, host: Host, more: int) -> bool:
-    """Few nodes are, which spares asking the filter about every pod on every node."""
-    csi_node = rooms.cluster.table(CSI_NODE).get(host.node.name)
-    limits = csi_node.limits.values() if csi_node else ()
-    return bool(limits) and sum(len(pod.claims) for pod in host.pods) + more > min(limits)
+def _lasting_rival(cluster: Cluster, mounts: Mounts, moving: Collection[Key]) -> Key | None:
+    """A terminating pod does not count: its successor needs a node by the time that it has gone."""
+    rivals = (cluster.pods.get(key) for key in mounts.rivals() if key not in moving)
+    return min((pod.key for pod in rivals if pod is not None and pod.deleted is None), default=None)
 
 
 def _host(rooms: Rooms, node: Node, wanted: Mapping[Key, Pod], starting: bool) -> Host:

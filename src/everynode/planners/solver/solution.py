@@ -59,6 +59,10 @@ class Unplaced(NamedTuple):
     message: str
 
 
+def claim_taken(pod: Pod, holder: Key) -> Unplaced:
+    return Unplaced(pod, f"pod {holder} has its ReadWriteOncePod claim")
+
+
 @dataclass(frozen=True, slots=True)
 class Solution:
     """Every pod of the snapshot is in exactly one of `launches`, `seated` and `unplaced`."""

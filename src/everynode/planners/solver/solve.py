@@ -11,6 +11,7 @@ from everynode.model.quantities import CPU, MEMORY
 from everynode.planners.solver.board import Board, Site
 from everynode.planners.solver.bound import lower_bound
 from everynode.planners.solver.buying import buy
+from everynode.planners.solver.exclusive import withdraw_rivals
 from everynode.planners.solver.groups import Group, groups_of
 from everynode.planners.solver.launches import choose_offers
 from everynode.planners.solver.market import Market
@@ -30,6 +31,7 @@ def solve(snapshot: Snapshot, *, with_bound: bool = False) -> Solution:
     groups = groups_of(snapshot)
     market = Market(snapshot, groups)
     board = Board(snapshot, market, sorted(groups, key=lambda group: _urgency(market, group)))
+    hopeless = [*snapshot.hopeless, *withdraw_rivals(board)]
     kept = _keep_promises(snapshot, board)
     seat_waiting(board)
     board.settle()
@@ -46,7 +48,7 @@ def solve(snapshot: Snapshot, *, with_bound: bool = False) -> Solution:
                 while board.waiting[group] and enlarge_for(board, group):
                     pass
             board.confirm()
-    return _solution(snapshot, board, kept, lower_bound(snapshot, board) if with_bound else 0.0)
+    return _solution(snapshot, board, kept, hopeless, lower_bound(snapshot, board) if with_bound else 0.0)
 
 
 def _urgency(market: Market, group: Group) -> tuple[bool, int, bool, int]:
@@ -75,7 +77,9 @@ def _keep_promises(snapshot: Snapshot, board: Board) -> _Kept:
     return dict(kept)
 
 
-def _solution(snapshot: Snapshot, board: Board, kept: _Kept, bound: float) -> Solution:
+def _solution(
+    snapshot: Snapshot, board: Board, kept: _Kept, hopeless: list[Unplaced], bound: float
+) -> Solution:
     """Deal each group's pods out to its places, oldest first."""
     promised = {pod.key for pods in kept.values() for pod in pods}
     decks = {
@@ -93,7 +97,7 @@ def _solution(snapshot: Snapshot, board: Board, kept: _Kept, bound: float) -> So
 
     seated = {site.node.name: deal(site) for site in board.existing if site.load}
     launches = tuple(Launch(offer, others, deal(site)) for site, offer, others in choose_offers(board))
-    unplaced = list(snapshot.hopeless)
+    unplaced = list(hopeless)
     for group, pods in board.waiting.items():
         if pods:
             message = why_unplaced(snapshot, board, group)

@@ -1,0 +1,20 @@
+"""The solver on a cluster in memory, without the `plan` command around it."""
+
+from everynode.files.catalog import parse_catalog
+from everynode.placement.rooms import Rooms
+from everynode.planners.solver.snapshot import take_snapshot
+from everynode.planners.solver.solve import solve
+from tests.support.views import T0, cluster_of
+from tests.unit.solver.builders import CATALOG, ZONE, nodepool, requirement
+
+TYPES = parse_catalog(CATALOG.encode(), "test")
+POOL = nodepool("general", requirement(ZONE, "In", "a", "b"))
+
+
+def solved(*given, now=T0, **options):
+    cluster = cluster_of(*given)
+    return solve(take_snapshot(Rooms(cluster), TYPES, cluster.unbound_pods(), now, **options))
+
+
+def seated(solution):
+    return {node: sorted(each.name for each in pods) for node, pods in solution.seated.items()}
