@@ -45,13 +45,20 @@ class Neighbours:
         return self._bars
 
     def misfit(
-        self, node: Node, without: Collection[Pod] = (), beside: Collection[Pod] = ()
+        self,
+        node: Node,
+        without: Collection[Pod] = (),
+        beside: Collection[Pod] = (),
+        elsewhere: Collection[tuple[Pod, Node]] = (),
     ) -> Misfit | None:
-        """Suppose that `without` had left, and `beside` were on the node. The node may be an imagined one."""
+        """Suppose that `without` had left, `beside` were on the node, and those `elsewhere` on theirs.
+
+        The node may be an imagined one.
+        """
         bars = self.bars()
-        if beside or (bars and without):
+        if beside or elsewhere or (bars and without):
             changes = self._departures((self._pod, *without)) + [(pod, node, 1) for pod in beside]
-            bars = list(self._judge(changes))
+            bars = list(self._judge(changes + [(pod, its_node, 1) for pod, its_node in elsewhere]))
         for bar in bars:
             domain = bar.axis.domain(node)
             if bar.closed[domain]:

@@ -9,9 +9,8 @@ from msgspec.structs import replace
 from everynode.model.karpenter import NODE_POOL, NODES, POOL_LABEL, NodePool
 from everynode.model.nodes import HOSTNAME, Node
 from everynode.model.pods import Pod
-from everynode.model.quantities import CPU, MEMORY, Resources, larger, minus, shortfall, total
+from everynode.model.quantities import CPU, MEMORY, Resources, larger, shortfall, total
 from everynode.model.records import find_condition
-from everynode.model.requests import clashing_ports
 from everynode.model.taints import UNSCHEDULABLE
 from everynode.placement.filters import Fit, node_misfit, unjudged
 from everynode.placement.room import Room
@@ -36,6 +35,7 @@ class Destinations:
         """For pods that make the same demands: the nodes to try, and the most that any has to spare."""
         self._fitting: dict[Hashable, list[Node]] = {}
         self._launchable: dict[Hashable, bool] = {}
+        self._fits: dict[str, Fit] = {}
 
     def moves(self, pods: Sequence[Pod]) -> Moves | None:
         """A place for all of these pods at once, if we can find one."""
@@ -45,9 +45,7 @@ class Destinations:
                 return None
             if self._autoscaler_takes(pod):
                 continue
-            node = next(
-                (n for n in self._nodes_for(pod) if self._has_room(n, pod, moves.get(n.name, ()))), None
-            )
+            node = next((n for n in self._nodes_for(pod) if self._takes(n, pod, pods, moves)), None)
             if node is None:
                 return None
             moves.setdefault(node.name, []).append(pod)
@@ -82,19 +80,31 @@ class Destinations:
             self._eligible[demands] = [room.node for room in rooms], most
         nodes, most = self._eligible[demands]
         if not shortfall(shape.requests, most):
-            fit = Fit(self._cluster, pod)
-            yield from (node for node in nodes if self._has_room(node, pod, ()) and not fit.misfits(node))
+            # A replacement may be placed while the victims are still there, and before any other has come.
+            fitting = (node for node in nodes if not self._fit(pod).misfits(node))
+            yield from (node for node in fitting if self._takes(node, pod, (), {}))
 
-    def _has_room(self, node: Node, pod: Pod, beside: Sequence[Pod]) -> bool:
-        room = self._rooms.of(node)
-        arriving = [*self._promised.get(node.name, ()), *beside]
-        spare: Resources = room.for_workloads
-        if arriving:
-            spare = minus(spare, total(each.shape.requests for each in arriving))
-        return not (
-            shortfall(pod.shape.requests, spare)
-            or room.holds_broken_by(pod)
-            or any(_may_repel(pod, other) for other in arriving)
+    def _fit(self, pod: Pod) -> Fit:
+        if pod.uid not in self._fits:
+            self._fits[pod.uid] = Fit(self._cluster, pod)
+        return self._fits[pod.uid]
+
+    def _takes(self, node: Node, pod: Pod, victims: Sequence[Pod], moves: Moves) -> bool:
+        """Once the victims, these and the earlier ones, have left, and their replacements have come."""
+        fit, nodes = self._fit(pod), self._cluster.nodes
+        expected = [(each, name) for name, pods in (*self._promised.items(), *moves.items()) for each in pods]
+        gone = [*victims, *(each for pods in self._promised.values() for each in pods)]
+        beside = [each for each, name in expected if name == node.name]
+        elsewhere = [(each, nodes[name]) for each, name in expected if name != node.name and name in nodes]
+        if self._rooms.of(node).holds_broken_by(pod, beside=[*beside, *fit.nominees(node)]):
+            return False
+        if fit.misfits(node, gone, beside):
+            return False
+        # Spread is not mutual, and any of those that share the node may be the last to come.
+        together = [pod, *beside]
+        return not any(
+            self._fit(last).neighbours.misfit(node, gone, [p for p in together if p is not last], elsewhere)
+            for last in together
         )
 
     def _autoscaler_takes(self, pod: Pod) -> bool:
@@ -107,7 +117,7 @@ class Destinations:
         """The only machine that we know to exist is one like the pod's own, so we imagine another."""
         if not self._pools and not self._assume_autoscaler:
             return False
-        source, fit = self._source, Fit(self._cluster, pod)
+        source, fit = self._source, self._fit(pod)
         name = f"another node like {source.name}"
         twin = replace(
             source,
@@ -156,12 +166,3 @@ def _made_by(pool: NodePool, twin: Node) -> Node:
 
 def _size(pod: Pod) -> tuple[int, int]:
     return pod.shape.requests.get(CPU, 0), pod.shape.requests.get(MEMORY, 0)
-
-
-def _may_repel(first: Pod, second: Pod) -> bool:
-    """The filters see neither pod on the node yet, so any rule that could keep the two apart counts."""
-    shapes = first.shape, second.shape
-    return bool(clashing_ports(first.shape.ports, second.shape.ports)) or any(
-        shape.pod_anti_affinity.required or any(s.when_unsatisfiable == "DoNotSchedule" for s in shape.spread)
-        for shape in shapes
-    )
