@@ -8,7 +8,7 @@ from everynode.diagnosis.crowding import Crowding, crowding_of, describe_shortag
 from everynode.diagnosis.currency import CurrentPods
 from everynode.diagnosis.findings import Problem, Standing, State
 from everynode.diagnosis.hearsay import repeated
-from everynode.diagnosis.inquiry import NODE_START, Inquiry, arrival
+from everynode.diagnosis.inquiry import NODE_START, Inquiry
 from everynode.diagnosis.refusals import certain_refusal, has_passed, never_created, refused, reported_refusal
 from everynode.diagnosis.starvation import can_preempt, outranked_by, why_no_room
 from everynode.diagnosis.wording import count, listing, quoted
@@ -66,7 +66,7 @@ class Coverage:
         inquiry, daemonset = self._inquiry, self._daemonset
         pods = inquiry.cluster.owned_by(POD, daemonset)
         revised = (revision.created for revision in inquiry.revisions(daemonset))
-        deleted = (pod.deleted - pod.grace_period for pod in pods if pod.deleted is not None)
+        deleted = filter(None, (pod.deletion_requested for pod in pods))
         return max(daemonset.created, self._last_create, *revised, *deleted)
 
     @cached_property
@@ -158,7 +158,7 @@ class Coverage:
             return _missing(problem)
         if failures.is_unready(node):
             return self._on_unready(node)
-        if inquiry.is_recent(arrival(pod)):
+        if inquiry.is_recent(pod.arrived):
             relapse = failures.relapse(inquiry, pod)
             return _missing(relapse) if relapse else _starting("its pod to become Ready")
         return _missing(failures.not_ready(inquiry, pod))

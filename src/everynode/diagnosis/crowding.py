@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import groupby
 
 from everynode.diagnosis.findings import Shortage
-from everynode.diagnosis.inquiry import arrival
 from everynode.model.nodes import Node
 from everynode.model.pods import Pod
 from everynode.model.quantities import Resources, format_amount, minus, shortfall, total
@@ -47,10 +45,10 @@ class Crowding:
     def filled_at(self) -> Instant | None:
         """The second in which the pods that had arrived so far stopped leaving room for the daemon."""
         later: list[Pod] = []
-        for second, pods in groupby(reversed(self.occupants), arrival):
-            later += pods
+        for pod in reversed(self.occupants):
+            later.append(pod)
             if self.fits_without(later):
-                return second
+                return pod.arrived
         return None
 
 
@@ -65,7 +63,7 @@ def crowding_of(rooms: Rooms, node: Node, hold: Hold) -> Crowding:
         if key not in replaced and (pod.deleted is None or key in inherited)
     ]
     free = minus(node.allocatable, total((requests_of(staying), *(each.extra for each in ahead))))
-    staying.sort(key=lambda pod: (arrival(pod), pod.key))
+    staying.sort(key=lambda pod: (pod.arrived, pod.key))
     return Crowding(node, hold, tuple(staying), ahead, shortfall(hold.shape.requests, free))
 
 

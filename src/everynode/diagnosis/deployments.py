@@ -2,7 +2,7 @@
 
 from everynode.diagnosis import failures
 from everynode.diagnosis.findings import Assessment, Finding, Moment, Problem, Subject, Verdict
-from everynode.diagnosis.inquiry import PATIENCE, Inquiry, arrival
+from everynode.diagnosis.inquiry import PATIENCE, Inquiry
 from everynode.diagnosis.launches import undersized_for_pod
 from everynode.diagnosis.refusals import never_created, refused, reported_refusal
 from everynode.diagnosis.statuses import stale_counts, unjudged
@@ -137,7 +137,7 @@ class _Judgement:
         if waiting is not None:
             problems += [(node.name, each) for node, each in undersized_for_pod(self._inquiry, waiting)]
         for pod in self._lagging:
-            overdue = bool(deadline) or not (timed or self._inquiry.is_recent(arrival(pod), patience))
+            overdue = bool(deadline) or not (timed or self._inquiry.is_recent(pod.arrived, patience))
             if problem := self._trouble_of(pod, overdue):
                 problems.append((pod.node or None, problem))
         current = self._rollout.current
@@ -175,7 +175,7 @@ class _Judgement:
         if self._succeeded_at is None or current is None:
             return None
         # A scale from zero looks the same, but for the generation that it adds to the ReplicaSet.
-        excused = current.generation > 1 and self._inquiry.is_recent(arrival(pod), _OUTAGE)
+        excused = current.generation > 1 and self._inquiry.is_recent(pod.arrived, _OUTAGE)
         if not self._serving and current.replicas and not excused:
             proof = "The rollout had finished, and no pod is available now."
             return failures.outage(self._inquiry, pod, proof)
@@ -194,7 +194,7 @@ class _Judgement:
             *(each.created for each in self._rollout.sets),
             *(pod.created for pod in pods),
             *(pod.ready_since + wait for pod in pods if pod.ready_since is not None),
-            *(pod.deleted - pod.grace_period for pod in pods if pod.deleted is not None),
+            *filter(None, (pod.deletion_requested for pod in pods)),
             0.0,
         )
 
@@ -280,7 +280,7 @@ class _Judgement:
         }
         if all(first == second for first, second in counters.values()):
             return None
-        scaled = (pod.deleted - pod.grace_period for pod in self._leaving if pod.deleted is not None)
+        scaled = filter(None, (pod.deletion_requested for pod in self._leaving))
         return stale_counts(
             self._inquiry, deployment, counters, max([self._last_change(), *scaled]), troubled
         )

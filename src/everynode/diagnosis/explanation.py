@@ -8,7 +8,7 @@ from everynode.diagnosis.crowding import requests_of
 from everynode.diagnosis.currency import CurrentPods
 from everynode.diagnosis.findings import Assessment, Report, State, Subject, Verdict
 from everynode.diagnosis.hearsay import repeated
-from everynode.diagnosis.inquiry import Inquiry, arrival
+from everynode.diagnosis.inquiry import Inquiry
 from everynode.diagnosis.notes import guard_trouble, missing_evidence, unprotectable
 from everynode.diagnosis.reach import why_not_eligible
 from everynode.diagnosis.report import assess, report_of
@@ -145,7 +145,7 @@ def _room(inquiry: Inquiry, node: Node, shape: Shape) -> Section:
     def row(name: str, amounts: Resources, bound: str = "", priority: str = "") -> list[str]:
         return [name, *(format_amount(each, amounts.get(each, 0)) for each in resources), priority, bound]
 
-    ordered = sorted(pods, key=lambda pod: (arrival(pod), pod.key))
+    ordered = sorted(pods, key=lambda pod: (pod.arrived, pod.key))
     shown = [pod for pod in ordered if not pod.is_workload] + [p for p in ordered if p.is_workload][
         -_MOST_ROWS:
     ]
@@ -160,7 +160,7 @@ def _room(inquiry: Inquiry, node: Node, shape: Shape) -> Section:
             "terminating" if pod.deleted else "daemon" if pod.is_daemon else "static" if pod.is_static else ""
         )
         name = f"- {pod.key}" + (f" ({role})" if role else "")
-        rows.append(row(name, pod.shape.requests, format_instant(arrival(pod)), str(pod.shape.priority)))
+        rows.append(row(name, pod.shape.requests, format_instant(pod.arrived), str(pod.shape.priority)))
     rows.append(row("= free", room.free))
     for holds, outcome in ((room.holds, "fits"), (room.starved, "does not fit")):
         rows += [

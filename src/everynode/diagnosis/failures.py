@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from everynode.diagnosis.findings import Problem
 from everynode.diagnosis.hearsay import repeated
-from everynode.diagnosis.inquiry import NODE_START, Inquiry, arrival
+from everynode.diagnosis.inquiry import NODE_START, Inquiry
 from everynode.diagnosis.wording import count, kubectl, listing, quoted
 from everynode.model.causes import Cause
 from everynode.model.nodes import Node
@@ -65,7 +65,7 @@ def not_ready(inquiry: Inquiry, pod: Pod) -> Problem:
     return Problem(
         Cause.POD_FAILING,
         summary,
-        f"Pod {pod.name} was bound {inquiry.age(arrival(pod))} ago.",
+        f"Pod {pod.name} was bound {inquiry.age(pod.arrived)} ago.",
         advice,
         evidence=(f"It is {pod.phase}{reason}, with {count(pod.restarts, 'restart')}.",),
         commands=(kubectl("describe", "pod", about=pod),),
@@ -74,7 +74,7 @@ def not_ready(inquiry: Inquiry, pod: Pod) -> Problem:
 
 def _was_ready(pod: Pod) -> bool:
     """A kubelet writes the first Ready condition along with the start time, so a later one is a change."""
-    first = arrival(pod) + _REGISTRATION if pod.started is None else pod.started + _ROUNDING
+    first = pod.arrived + _REGISTRATION if pod.started is None else pod.started + _ROUNDING
     return pod.phase == "Running" and pod.unready_since is not None and pod.unready_since > first
 
 
@@ -151,7 +151,7 @@ def _was_up(inquiry: Inquiry, node: Node) -> bool:
     if changed - node.created > _REGISTRATION or all(taint.key != NOT_READY for taint in node.taints):
         return True
     return any(
-        pod.phase == "Running" and not pod.shape.host_network and (pod.started or arrival(pod)) < changed
+        pod.phase == "Running" and not pod.shape.host_network and (pod.started or pod.arrived) < changed
         for pod in inquiry.cluster.load(node.name).pods.values()
     )
 

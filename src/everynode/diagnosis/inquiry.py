@@ -124,8 +124,3 @@ class Inquiry:
     def revisions(self, daemonset: DaemonSet) -> list[ControllerRevision]:
         """The newest first."""
         return sorted(self.cluster.owned_by(CONTROLLER_REVISION, daemonset), key=lambda each: -each.number)
-
-
-def arrival(pod: Pod) -> Instant:
-    """When a bound pod came to its node. One without the condition was created there."""
-    return pod.created if pod.bound_at is None else pod.bound_at

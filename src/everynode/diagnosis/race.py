@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from everynode.diagnosis.crowding import Crowding, requests_of
 from everynode.diagnosis.findings import Moment
-from everynode.diagnosis.inquiry import Inquiry, arrival
+from everynode.diagnosis.inquiry import Inquiry
 from everynode.diagnosis.wording import amounts, count, listing
 from everynode.model.daemonsets import ControllerRevision
 from everynode.model.nodes import Node
@@ -147,7 +147,7 @@ def _lifted_taint(crowding: Crowding, filled: Instant) -> str | None:
         taints = (Taint(each.key, each.value, each.effect or "NoSchedule") for each in pod.shape.tolerations)
         return pod.bound_at is None or bool(untolerated(taints, own))
 
-    witnesses = [pod for pod in crowding.workloads if arrival(pod) <= filled]
+    witnesses = [pod for pod in crowding.workloads if pod.arrived <= filled]
     if witnesses and all(map(could_pass_alone, witnesses)):
         return "a node loses a taint that did not stop its workloads"
     return None
@@ -159,13 +159,13 @@ def timeline(crowding: Crowding, change: Change, filled: Instant | None) -> tupl
     moments = [Moment(change.at, "controller", f"the DaemonSet {change.what}"), joining(node)]
     if pod is not None:
         moments.append(Moment(pod.created, "controller", f"its pod {pod.name} was created"))
-    seconds = [list(pods) for _, pods in groupby(crowding.workloads, arrival)]
+    seconds = [list(pods) for _, pods in groupby(crowding.workloads, lambda pod: pod.arrived)]
     if len(seconds) > _MOST_STEPS:
         # Keep the second that decided, and merge those on either side of it.
-        sides = groupby(crowding.workloads, lambda each: _side(arrival(each), filled))
+        sides = groupby(crowding.workloads, lambda each: _side(each.arrived, filled))
         seconds = [list(pods) for _, pods in sides]
     for pods in seconds:
-        first, last = arrival(pods[0]), arrival(pods[-1])
+        first, last = pods[0].arrived, pods[-1].arrived
         span = f" over {format_duration(last - first)}" if last > first else ""
         took = amounts(requests_of(pods), crowding.short)
         text = f"{count(len(pods), 'workload pod')} bound{span} ({took}): {listing([p.key for p in pods], 2)}"

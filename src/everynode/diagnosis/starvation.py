@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from everynode.diagnosis.crowding import Crowding, describe_shortages, requests_of
 from everynode.diagnosis.findings import Problem
-from everynode.diagnosis.inquiry import Inquiry, arrival
+from everynode.diagnosis.inquiry import Inquiry
 from everynode.diagnosis.launches import undersized_for_daemon
 from everynode.diagnosis.race import Change, doubt_about_order, last_change, timeline
 from everynode.diagnosis.wording import amounts, count, kubectl, listing
@@ -116,9 +116,9 @@ def _outranked(crowding: Crowding, change: Change, filled: Instant | None) -> Pr
     if crowding.fits_without(peers):
         if filled is None or filled < change.at:
             return None
-        if crowding.fits_without(pod for pod in peers if arrival(pod) >= filled):
+        if crowding.fits_without(pod for pod in peers if pod.arrived >= filled):
             return None
-        above = [pod for pod in above if arrival(pod) >= filled]
+        above = [pod for pod in above if pod.arrived >= filled]
     return outranked_by(above, shape.priority) if above else None
 
 
@@ -146,7 +146,7 @@ def _by_order(inquiry: Inquiry, crowding: Crowding, change: Change, filled: Inst
         return _added_later(f"The node had been full for {lead} when the DaemonSet {change.what}.")
     if doubt := doubt_about_order(inquiry, crowding, filled):
         return _added_later(doubt.text) if doubt.likely else _undecided(doubt.text, doubt.settled_by)
-    takers = [pod for pod in crowding.workloads if arrival(pod) > change.at]
+    takers = [pod for pod in crowding.workloads if pod.arrived > change.at]
     if not crowding.fits_without(takers):
         return _added_later("The pods of daemons that came later took the last of the room.")
     daemons = total(daemon.shape.requests for daemon in inquiry.rooms.due(crowding.node))

@@ -214,11 +214,10 @@ def _addressed(kind: Kind[Record], record: Record, body: Raw, where: str) -> Rec
 
 
 def _latest_moment(record: Record) -> Instant:
-    """A deletionTimestamp lies in the future by the grace period, so it does not count as it stands."""
     moments: list[Instant | None] = []
     if isinstance(record, Pod):
         moments = [record.ready_since, record.bound_at, record.started, record.last_reported]
-        moments.append(record.deleted and record.deleted - record.grace_period)
+        moments.append(record.deletion_requested)
     elif isinstance(record, Node):
         moments = [record.heartbeat, record.readiness.since if record.readiness else None]
     elif isinstance(record, Workload):

@@ -94,6 +94,16 @@ class Pod(Record, frozen=True, kw_only=True):
         return self.ready_since is not None
 
     @property
+    def arrived(self) -> Instant:
+        """When a bound pod came to its node. One without the condition was created there."""
+        return self.created if self.bound_at is None else self.bound_at
+
+    @property
+    def deletion_requested(self) -> Instant | None:
+        """`deleted` is when its grace period ends, which may be yet to come."""
+        return None if self.deleted is None else self.deleted - self.grace_period
+
+    @property
     def is_daemon(self) -> bool:
         return self.owner is not None and self.owner.kind == "DaemonSet"
 

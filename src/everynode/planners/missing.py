@@ -47,7 +47,7 @@ def _why_no_room(rooms: Rooms, node: Node, hold: Hold) -> Cause:
         return Cause.NODE_TOO_SMALL
     revised = [revision.created for revision in matching_revisions(rooms.cluster, daemonset)]
     due_since = max(node.created, daemonset.created, *revised)
-    takers = [pod for pod in occupants if pod.is_workload and (pod.bound_at or pod.created) >= due_since]
+    takers = [pod for pod in occupants if pod.is_workload and pod.arrived >= due_since]
     if not takers:
         return Cause.ADDED_LATER
     return Cause.OUTRANKED if all(pod.shape.outranks(hold.shape) for pod in takers) else Cause.ROOM_TAKEN
