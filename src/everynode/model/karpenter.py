@@ -1,7 +1,6 @@
-"""NodePools and NodeClaims of `karpenter.sh/v1`, and the Lease by which Karpenter itself is recognised."""
+"""NodePools and NodeClaims of `karpenter.sh/v1`."""
 
 from collections.abc import Iterator, Mapping
-from datetime import datetime
 from typing import Any, NamedTuple
 
 import msgspec
@@ -27,7 +26,7 @@ from everynode.model.records import (
 from everynode.model.schedules import Schedule, parse_schedule
 from everynode.model.selectors import Requirement
 from everynode.model.taints import Taint
-from everynode.model.times import Instant, instant, parse_duration
+from everynode.model.times import Instant, parse_duration
 from everynode.model.workloads import Budget, checked_budget
 
 POOL_LABEL = "karpenter.sh/nodepool"
@@ -126,11 +125,6 @@ class NodeClaim(Record, frozen=True, kw_only=True):
         """When it became `LAUNCHED`, `REGISTERED` or `INITIALIZED`, if it has."""
         condition = find_condition(self.conditions, stage)
         return (condition.since or self.created) if condition is not None and condition.holds else None
-
-
-class KarpenterLease(Record, frozen=True, kw_only=True):
-    holder: str
-    expires: Instant
 
 
 class _Requests(Wire, frozen=True):
@@ -282,29 +276,5 @@ def _build_claim(wire: _Claim) -> NodeClaim:
     )
 
 
-class _LeaseSpec(Wire, frozen=True):
-    holder_identity: str = ""
-    renew_time: datetime | None = None
-    lease_duration_seconds: int = 0
-
-
-class _Lease(Wire, frozen=True):
-    metadata: WireMeta = WireMeta()
-    spec: _LeaseSpec = _LeaseSpec()
-
-
-def _build_lease(wire: _Lease) -> KarpenterLease:
-    expires = (instant(wire.spec.renew_time) or 0.0) + wire.spec.lease_duration_seconds
-    return KarpenterLease(**wire.metadata.common(), holder=wire.spec.holder_identity, expires=expires)
-
-
 NODE_POOL = Kind("NodePool", "karpenter.sh/v1", "nodepools", False, _read_pool)
 NODE_CLAIM = Kind("NodeClaim", "karpenter.sh/v1", "nodeclaims", False, reader(_Claim, _build_claim))
-KARPENTER_LEASE = Kind(
-    "Lease",
-    "coordination.k8s.io/v1",
-    "leases",
-    True,
-    reader(_Lease, _build_lease),
-    field_selector="metadata.name=karpenter-leader-election",
-)

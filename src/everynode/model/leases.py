@@ -1,4 +1,4 @@
-"""The guard's Lease, which shows whether a guard is alive."""
+"""The Leases that show whether a guard is alive, and whether Karpenter is."""
 
 from datetime import datetime
 
@@ -9,11 +9,16 @@ GUARD_LEASE_NAME = "everynode-guard"
 
 
 class Lease(Record, frozen=True, kw_only=True):
+    holder: str
     renewed: Instant
+    """Its creation, if it never was."""
+    expires: Instant
 
 
 class _Spec(Wire, frozen=True):
+    holder_identity: str = ""
     renew_time: datetime | None = None
+    lease_duration_seconds: int = 0
 
 
 class _Lease(Wire, frozen=True):
@@ -22,15 +27,19 @@ class _Lease(Wire, frozen=True):
 
 
 def _build(wire: _Lease) -> Lease:
-    renewed = instant(wire.spec.renew_time or wire.metadata.creation_timestamp)
-    return Lease(**wire.metadata.common(), renewed=renewed or 0.0)
+    renewed = instant(wire.spec.renew_time)
+    return Lease(
+        **wire.metadata.common(),
+        holder=wire.spec.holder_identity,
+        renewed=renewed or instant(wire.metadata.creation_timestamp) or 0.0,
+        expires=(renewed or 0.0) + wire.spec.lease_duration_seconds,
+    )
 
 
-GUARD_LEASE = Kind(
-    "Lease",
-    "coordination.k8s.io/v1",
-    "leases",
-    True,
-    reader(_Lease, _build),
-    f"metadata.name={GUARD_LEASE_NAME}",
-)
+def _named(name: str) -> Kind[Lease]:
+    read = reader(_Lease, _build)
+    return Kind("Lease", "coordination.k8s.io/v1", "leases", True, read, f"metadata.name={name}")
+
+
+GUARD_LEASE = _named(GUARD_LEASE_NAME)
+KARPENTER_LEASE = _named("karpenter-leader-election")

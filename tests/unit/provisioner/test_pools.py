@@ -2,7 +2,7 @@ import pytest
 
 from everynode.errors import CannotRun
 from everynode.files.catalog import parse_catalog
-from everynode.model.karpenter import KARPENTER_LEASE
+from everynode.model.leases import KARPENTER_LEASE
 from everynode.model.lessons import LESSONS, Attempts, Lessons, decode_lessons, encode_lessons
 from everynode.model.records import Undecodable
 from everynode.model.schedules import parse_schedule

@@ -6,13 +6,12 @@ from everynode.errors import CannotRun
 from everynode.files.catalog import load_catalog
 from everynode.kube.tasks import run_together
 from everynode.model.karpenter import (
-    KARPENTER_LEASE,
     NODE_CLAIM,
     NODE_POOL,
     POOL_LABEL,
-    KarpenterLease,
     NodePool,
 )
+from everynode.model.leases import KARPENTER_LEASE, Lease
 from everynode.model.nodes import NODE
 from everynode.model.policies import DISRUPTION_BUDGET
 from everynode.model.records import Record
@@ -54,7 +53,7 @@ class Provisioner(Component):
         self._removals: Reconciler[str] = Reconciler(
             context, self._plan_removals, counts.after(self._retirement.settle), workers=2
         )
-        self._karpenter: KarpenterLease | None = None
+        self._karpenter: Lease | None = None
         self._karpenter_seen = asyncio.Event()
         context.metrics.register(StateCollector(fleet, rounds, lambda: context.leadership.leading))
         cluster.subscribe(KARPENTER_LEASE, self._on_lease)
@@ -77,7 +76,7 @@ class Provisioner(Component):
             batches = self._batches.run(lambda: self._machines.zones, self._look_at_all)
             await run_together(batches, self._machines.run(), self._upkeep.run(), self._removals.run())
 
-    def _on_lease(self, old: KarpenterLease | None, new: KarpenterLease | None) -> None:
+    def _on_lease(self, old: Lease | None, new: Lease | None) -> None:
         if new is not None and shows_karpenter(old, new, self.context.now()):
             self._karpenter = new
             self._karpenter_seen.set()
