@@ -1,6 +1,6 @@
 """NodePools and NodeClaims of `karpenter.sh/v1`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -8,7 +8,7 @@ from msgspec import field
 
 from everynode.model.lessons import LESSONS, Lessons, decode_lessons
 from everynode.model.nodes import INSTANCE_TYPE
-from everynode.model.quantities import Quantity, Resources, parse_resources
+from everynode.model.quantities import Quantity, Resources, parse_resources, total
 from everynode.model.records import (
     Condition,
     Encoded,
@@ -82,10 +82,24 @@ class NodePool(Record, frozen=True, kw_only=True):
     """As its status reports it."""
     conditions: tuple[Condition, ...]
 
+    @property
+    def grows(self) -> bool:
+        """Whether waiting pods can get it more nodes, within its limits."""
+        return not self.static and self.deleted is None
+
+    def headroom(self, usage: Resources) -> Resources:
+        """What each of its limits leaves. Negative where one is exceeded."""
+        return {name: limit - usage.get(name, 0) for name, limit in self.limits.items()}
+
     def with_late_labels(self, labels: Labels) -> Labels:
         """A node's labels once it has also got those that are known to come, to all or to its type."""
         of_type = self.lessons.late_labels_by_type.get(labels.get(INSTANCE_TYPE, ""), {})
         return {**self.late_labels, **of_type, **labels} if self.late_labels or of_type else labels
+
+
+def usage_of(capacities: Collection[Resources]) -> Resources:
+    """What machines of these capacities count as against a pool's limits."""
+    return {**total(capacities), NODES: len(capacities)}
 
 
 class LaunchPlan(Wire, frozen=True):

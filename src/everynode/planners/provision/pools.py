@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from everynode.model.karpenter import NODE_POOL, NODES, READY, NodePool
-from everynode.model.quantities import Resources, format_resources, total
+from everynode.model.karpenter import NODE_POOL, NODES, READY, NodePool, usage_of
+from everynode.model.quantities import Resources, format_resources
 from everynode.model.records import Condition, Json, find_condition
 from everynode.model.times import Instant
 from everynode.planners.plan import Notice, Patch, Plan, earliest
@@ -29,7 +29,7 @@ def upkeep(fleet: Fleet, name: str, now: Instant) -> Plan:
 
 def _report(pool: NodePool, capacities: Sequence[Resources], now: Instant) -> Patch | None:
     """The write that brings the pool's status up to date, given the capacity of each of its nodes."""
-    usage = {name: amount for name, amount in total(capacities).items() if amount} | {NODES: len(capacities)}
+    usage = {name: amount for name, amount in usage_of(capacities).items() if amount or name == NODES}
     fields = _fields(pool)
     conditions = restated(pool.conditions, (_readiness(pool), fields), now)
     if conditions == pool.conditions and usage == pool.usage:

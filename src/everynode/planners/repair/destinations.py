@@ -6,10 +6,10 @@ from itertools import filterfalse, islice
 
 from msgspec.structs import replace
 
-from everynode.model.karpenter import NODE_POOL, NODES, POOL_LABEL, NodePool
+from everynode.model.karpenter import NODE_POOL, POOL_LABEL, NodePool, usage_of
 from everynode.model.nodes import HOSTNAME, Node
 from everynode.model.pods import Pod
-from everynode.model.quantities import CPU, MEMORY, Resources, larger, shortfall, total
+from everynode.model.quantities import CPU, MEMORY, Resources, larger, shortfall
 from everynode.model.records import find_condition
 from everynode.model.taints import UNSCHEDULABLE
 from everynode.placement.filters import Fit, node_misfit, unjudged
@@ -136,13 +136,13 @@ class Destinations:
     def _can_grow(self, pool: NodePool) -> bool:
         """Whether it launches for pending pods, and its limits leave room for a node like ours."""
         readiness = find_condition(pool.conditions, "Ready")
-        if pool.deleted is not None or pool.static or (readiness is not None and not readiness.holds):
+        if not pool.grows or (readiness is not None and not readiness.holds):
             return False
         if not pool.limits:
             return True
         nodes = [node for node in self._cluster.nodes.values() if node.labels.get(POOL_LABEL) == pool.name]
-        grown = {**total(node.capacity for node in (*nodes, self._source)), NODES: len(nodes) + 1}
-        return all(grown.get(name, 0) <= limit for name, limit in pool.limits.items())
+        grown = usage_of([node.capacity for node in (*nodes, self._source)])
+        return min(pool.headroom(grown).values()) >= 0
 
 
 def _awaits_repair(room: Room) -> bool:

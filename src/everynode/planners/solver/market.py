@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from everynode.model.karpenter import NODES, NodePool
+from everynode.model.karpenter import NodePool, usage_of
 from everynode.model.nodes import Node
-from everynode.model.quantities import PODS, Resources, minus
+from everynode.model.quantities import PODS, Resources
 from everynode.model.requests import clashing_ports
 from everynode.placement.filters import node_misfit
 from everynode.placement.misfits import Misfit
@@ -62,10 +62,10 @@ class Market:
         """Its daemons fit on it."""
 
         self.limited = sorted({name for pool in self.pools for name in pool.limits})
-        sizes = [{**offer.type.capacity, NODES: 1} if self.limited else {} for offer in offers]
+        sizes = [usage_of([offer.type.capacity]) if self.limited else {} for offer in offers]
         self.size = self.matrix(sizes, self.limited)
         """What it counts as against its pool's limits."""
-        left = [minus(pool.limits, snapshot.usage.get(pool.name, {})) for pool in self.pools]
+        left = [pool.headroom(snapshot.usage.get(pool.name, {})) for pool in self.pools]
         self.allowance = np.maximum(self.matrix(left, self.limited), 0)
         """pool × limited resource, before any launch."""
         for place, pool in enumerate(self.pools):

@@ -44,7 +44,7 @@ def _started(pool: NodePool, listed: InstanceType, labels: Labels, name: str) ->
 
 def offers_of(pool: NodePool, snapshot: Snapshot, asked: Mapping[str, Collection[str]]) -> Iterator[Offer]:
     """`asked` has the labels that pods depend on. Zones aside, offers differ only where that can matter."""
-    if pool.static or pool.deleted is not None:
+    if not pool.grows:
         return
     shapes = (shape for each in snapshot.daemons for shape in (each.shape, each.daemonset.template.shape))
     telling = sorted(label_values(shapes))

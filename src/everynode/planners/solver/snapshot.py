@@ -11,10 +11,10 @@ from everynode.model.karpenter import (
     INITIALIZED,
     NODE_CLAIM,
     NODE_POOL,
-    NODES,
     POOL_LABEL,
     NodeClaim,
     NodePool,
+    usage_of,
 )
 from everynode.model.nodes import INSTANCE_TYPE, ZONE, Node
 from everynode.model.pods import Pod
@@ -102,12 +102,12 @@ def take_snapshot(
     known = cluster.table(NODE_POOL) if pools is None else {pool.name: pool for pool in pools}
     claims = list(cluster.table(NODE_CLAIM).values() if claims is None else claims)
     mounts = {key: Mounts(cluster, pod) for key, pod in wanted.items() if pod.claims}
-    hosts, usage = [], dict[str, Resources]()
+    hosts, capacities = [], dict[str, list[Resources]]()
     for node, claim in _machines(rooms, catalog, claims):
         if pool := node.labels.get(POOL_LABEL):
             listed = catalog.find(node.labels.get(INSTANCE_TYPE, ""), node.labels)
-            size = {**(node.capacity or node.allocatable), **(listed.capacity if listed else {}), NODES: 1}
-            usage[pool] = total((usage.get(pool, {}), size))
+            size = {**(node.capacity or node.allocatable), **(listed.capacity if listed else {})}
+            capacities.setdefault(pool, []).append(size)
         if claim is not None and claim.reached(INITIALIZED) is not None and node.name not in cluster.nodes:
             continue  # its node has gone, but its machine runs until the claim has gone too
         starting = _starting(node, claim, now)
@@ -128,7 +128,7 @@ def take_snapshot(
         hosts=tuple(sorted(hosts, key=lambda host: host.node.name)),
         daemons=tuple(rooms.daemons()),
         pools=tuple(known[name] for name in sorted(known)),
-        usage=usage,
+        usage={pool: usage_of(each) for pool, each in capacities.items()},
         catalog=catalog,
         zones=tuple(zones) or zones_of(cluster.nodes.values()),
         shortages=frozenset(shortages),
