@@ -3,7 +3,7 @@
 from everynode.model.daemonsets import DAEMONSET
 from everynode.model.nodes import NODE
 from everynode.planners.conditions import condition_changes, status_patch
-from everynode.planners.daemonset.health import OUR_CONDITIONS, OUR_REASONS
+from everynode.planners.daemon_health import OUR_CONDITIONS, OUR_REASONS
 from everynode.planners.plan import Patch
 from everynode.planners.repair.marks import MARK, cordon_is_ours, unmark
 from everynode.state.cluster import Cluster

@@ -3,7 +3,7 @@
 import pytest
 
 from everynode.placement.rooms import Rooms
-from everynode.planners.daemonset.health import DaemonHealth
+from everynode.planners.daemon_health import DaemonHealth
 from everynode.state.cluster import Cluster
 from tests.support.objects import daemonset, node
 from tests.support.views import daemon_pod, put, running, stored

@@ -7,8 +7,8 @@ import pytest
 from everynode.model.nodes import NODE
 from everynode.model.pods import POD
 from everynode.placement.daemons import currency
+from everynode.planners.daemon_health import DaemonHealth
 from everynode.planners.daemonset.fleet import Fleet
-from everynode.planners.daemonset.health import DaemonHealth
 from everynode.planners.daemonset.planner import DaemonSetPlanner
 from everynode.planners.missing import is_missing
 from everynode.planners.plan import Result

@@ -19,8 +19,8 @@ from everynode.placement.daemons import currency, matching_revisions
 from everynode.placement.rooms import Rooms
 from everynode.planners.children import create_pod, failure_notices, slow_start
 from everynode.planners.conditions import condition_changes, counters_json, status_patch
+from everynode.planners.daemon_health import DaemonHealth
 from everynode.planners.daemonset.fleet import Fleet
-from everynode.planners.daemonset.health import DaemonHealth
 from everynode.planners.daemonset.history import History, review_history
 from everynode.planners.daemonset.pods import daemon_pod
 from everynode.planners.daemonset.restarts import Restarts

@@ -13,7 +13,7 @@ from everynode.model.workloads import REPLICA_FAILURE
 from everynode.placement.rooms import Rooms
 from everynode.planners.children import FAILED_CREATE
 from everynode.planners.conditions import condition_changes, status_patch
-from everynode.planners.daemonset.health import DaemonHealth
+from everynode.planners.daemon_health import DaemonHealth
 from everynode.planners.plan import Plan, earliest
 
 _PREAMBLE = re.compile(r"(\(combined from similar events\): )?(Error creating: )?")
