@@ -19,7 +19,8 @@ from everynode.runtime.components.guard.metrics import GuardMetrics
 from everynode.runtime.components.guard.reviews import Reviews
 from everynode.runtime.components.guard.tending import Tending
 from everynode.state.cluster import Cluster
-from everynode.state.guard import Memory, Reach
+from everynode.state.guard import Memory
+from everynode.state.reach import Reach
 from tests.simulation.process import Watch, latency
 from tests.simulation.surroundings import overflows, pods_on
 

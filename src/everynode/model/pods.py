@@ -94,6 +94,11 @@ class Pod(Record, frozen=True, kw_only=True):
         return self.ready_since is not None
 
     @property
+    def unschedulable(self) -> bool:
+        """The scheduler found no node for it. A pod whose binding was refused has another reason."""
+        return self.unscheduled is not None and self.unscheduled.reason == "Unschedulable"
+
+    @property
     def arrived(self) -> Instant:
         """When a bound pod came to its node. One without the condition was created there."""
         return self.created if self.bound_at is None else self.bound_at

@@ -7,13 +7,10 @@ from dataclasses import dataclass
 from everynode.model.pods import Pod
 from everynode.model.records import Key
 from everynode.model.times import Instant
-from everynode.model.webhooks import BOUND_BY, GUARD, WEBHOOK_TIMEOUT
+from everynode.model.webhooks import BOUND_BY, GUARD
 from everynode.state.holds import HoldClocks
 
 _STRIKE_LIFE = 3600.0
-_PROOF_LIFE = 2.0
-_STALL = 0.4
-"""Less than a follower waits for the leader, before it admits a binding that the leader will not count."""
 _MEMORY = 900.0
 """Longer than any rule looks back at a binding."""
 
@@ -81,7 +78,7 @@ class Memory:
         """The watch shows a change of a pod that is not bound."""
         if (history := self.histories.get(pod.uid)) is None:
             return
-        if not is_unschedulable(pod):
+        if not pod.unschedulable:
             history.unschedulable_at = None
         elif history.unschedulable_at is None:
             history.unschedulable_at = now
@@ -104,36 +101,5 @@ class Memory:
         }
 
 
-def is_unschedulable(pod: Pod) -> bool:
-    """The scheduler found no node for it. A pod whose binding was refused has another reason."""
-    return pod.unscheduled is not None and pod.unscheduled.reason == "Unschedulable"
-
-
 def _newer_than(times: Mapping[str, Instant], limit: Instant) -> dict[str, Instant]:
     return {name: when for name, when in times.items() if when > limit}
-
-
-@dataclass(slots=True)
-class Reach:
-    """The evidence that reviews reach us in time. Its times may come from any one steady clock."""
-
-    doubted_at: float = -math.inf
-    """The last moment at which a binding may have passed unreviewed."""
-    proven_at: float = -math.inf
-    """When the last probe that came through was sent."""
-    beat_at: float = -math.inf
-
-    def beat(self, now: float) -> None:
-        """Call this several times a second. A gap means that we were stalled while reviews timed out."""
-        if now - self.beat_at > _STALL:
-            self.doubted_at = now
-        self.beat_at = now
-
-    @property
-    def quiet_at(self) -> float:
-        """By then, the API server has given up on any review that we missed."""
-        return self.doubted_at + WEBHOOK_TIMEOUT
-
-    def allows_binding(self, now: float) -> bool:
-        awake = now - self.beat_at <= _STALL
-        return awake and self.quiet_at <= self.proven_at and now - self.proven_at < _PROOF_LIFE

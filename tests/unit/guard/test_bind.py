@@ -5,7 +5,7 @@ import pytest
 from everynode.model.selectors import parse_selector
 from everynode.planners.guard.bind import HEAD_START, RETRY, UNCOUNTED_WAIT
 from everynode.planners.guard.review import FENCE, OLDEST_PROMISE
-from everynode.state.guard import Reach
+from everynode.state.reach import Reach
 from tests.support import views
 from tests.support.objects import daemonset, node, pinned_to, pod
 from tests.support.views import T0, daemon_pod

@@ -18,7 +18,7 @@ from everynode.planners.guard import notices
 from everynode.planners.guard.review import COUNTED
 from everynode.planners.plan import Bind, Plan, earliest
 from everynode.state.census import census_of
-from everynode.state.guard import Memory, is_unschedulable
+from everynode.state.guard import Memory
 
 STOCK_SCHEDULER = "default-scheduler"
 HEAD_START = 1.0
@@ -33,7 +33,7 @@ _LOOK_AGAIN = 5.0
 
 def given_up_on(pod: Pod) -> str | None:
     """The node of a daemon's pod that the stock scheduler has marked unschedulable."""
-    if pod.node or not (pod.is_daemon and pod.active and is_unschedulable(pod)):
+    if pod.node or not (pod.is_daemon and pod.active and pod.unschedulable):
         return None
     return (pod.pinned_to or None) if pod.shape.scheduler_name == STOCK_SCHEDULER else None
 

@@ -19,7 +19,7 @@ from everynode.model.webhooks import ARRIVING, NOT_ARRIVING, REVIEWS, WEBHOOK_TI
 from everynode.planners.plan import Notice
 from everynode.runtime.component import Context
 from everynode.runtime.webhook.registration import Registration
-from everynode.state.guard import Reach
+from everynode.state.reach import Reach
 
 log = logging.getLogger(__name__)
 
