@@ -1,6 +1,6 @@
 """What the DaemonSet tests do and look at, again and again."""
 
-from tests.support.objects import manifest, node
+from tests.support.objects import daemonset, manifest, node
 from tests.support.plane import condition, eventually, is_ready
 
 NEW_IMAGE = "example.test/app:2"
@@ -68,10 +68,20 @@ def raised(plane, type_, name="logs"):
 
 def rolled_out(plane, nodes, name="logs"):
     def settled():
-        daemonset = plane.get("DaemonSet", name)
-        status = daemonset["status"]
-        assert status["observedGeneration"] == daemonset["metadata"]["generation"]
+        current = plane.get("DaemonSet", name)
+        status = current["status"]
+        assert status["observedGeneration"] == current["metadata"]["generation"]
         fields = ("desiredNumberScheduled", "updatedNumberScheduled", "numberAvailable")
         return [status.get(field, 0) for field in fields] + [len(plane.pods(f"app={name}"))]
 
     eventually(settled, [nodes] * 4)
+
+
+def a_missing_object_is_named_until_it_comes(plane, kind):
+    add_nodes(plane, 1)
+    field, missing = ABSENT[kind]
+    plane.create(daemonset("logs", **{field: "absent"}))
+    eventually(lambda: "absent" in raised(plane, "ReplicaFailure")["message"])
+    plane.create(missing)
+    rolled_out(plane, 1)
+    eventually(lambda: plane.status("DaemonSet", "logs").get("conditions", []), [])

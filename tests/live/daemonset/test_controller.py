@@ -9,6 +9,7 @@ from everynode.sandbox.cluster import in_place_of_stock
 from tests.live.daemonset.steps import (
     ABSENT,
     NEW_IMAGE,
+    a_missing_object_is_named_until_it_comes,
     add_nodes,
     counters,
     forbid_pods,
@@ -141,12 +142,7 @@ class TestRefusedCreates:
 
     @pytest.mark.parametrize("kind", ABSENT)
     def test_a_missing_object_is_named_and_pods_follow_it(self, plane, kind):
-        add_nodes(plane, 1)
-        field, missing = ABSENT[kind]
-        plane.create(daemonset("logs", **{field: "absent"}))
-        eventually(lambda: "absent" in raised(plane, "ReplicaFailure")["message"])
-        plane.create(missing)
-        rolled_out(plane, 1)
+        a_missing_object_is_named_until_it_comes(plane, kind)
 
     def test_pod_security_gives_a_lasting_condition_until_a_new_generation(self, plane):
         add_nodes(plane, 1)

@@ -7,6 +7,7 @@ import pytest
 from everynode.sandbox.control_plane import WORKLOAD_CONTROLLERS
 from tests.live.daemonset.steps import (
     ABSENT,
+    a_missing_object_is_named_until_it_comes,
     add_nodes,
     counters,
     forbid_pods,
@@ -121,13 +122,7 @@ class TestDaemonSetConditions:
 
     @pytest.mark.parametrize("kind", ABSENT)
     def test_a_missing_object_is_named(self, plane, kind):
-        add_nodes(plane, 1)
-        field, missing = ABSENT[kind]
-        plane.create(daemonset("logs", **{field: "absent"}))
-        eventually(lambda: "absent" in raised(plane, "ReplicaFailure")["message"])
-        plane.create(missing)
-        rolled_out(plane, 1)
-        eventually(lambda: conditions(plane), [])
+        a_missing_object_is_named_until_it_comes(plane, kind)
 
     def test_a_missing_daemon_is_reported_with_its_cause_and_clears(self, plane):
         plane.add_nodes([node("small", cpu="100m"), node("large")])
