@@ -114,7 +114,8 @@ def _spread(columns: Columns, pod: Pod, rows: Numbers) -> Numbers | None:
         by_domain = tally.array() * math.log(choices + 2) + (max_skew - 1)
         by_domain[ABSENT] = 0
         crowding += by_domain[domains]
-    most = crowding.max()
+    # Stock rounds here too, and among few pods that decides how far apart the scores lie.
+    most = np.rint(crowding, out=crowding).max()
     score = np.zeros(len(labelled))
     score[labelled] = (most + crowding.min() - crowding) / most if most else 1.0
     return score

@@ -1,48 +1,47 @@
-"""On generated clusters, our filters allow exactly the nodes that the real kube-scheduler allows.
+"""On generated clusters, our filters, scores and victims are those of the real kube-scheduler."""
 
-Stock is asked through an extender, which hears which nodes passed its filters and then vetoes them all.
-Our running scheduler then gets the same pod, and what it places stays for the pods that follow.
-"""
-
-import json
-import threading
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import numpy as np
 import pytest
 
+from everynode.model.times import format_instant
 from everynode.model.volumes import SELECTED_NODE
+from everynode.placement.columns import Columns
 from everynode.placement.filters import Fit
-from everynode.sandbox.control_plane import SCHEDULER
+from everynode.placement.preemption import Means, Search
+from everynode.placement.rooms import Rooms
+from everynode.placement.scores import scores
 from tests.live.scheduler.steps import add_storage, start_controllers
+from tests.live.scheduler.stock import listening, logged_scores, start_stock
+from tests.support.objects import IMAGE, replicaset
 from tests.support.plane import ALL, condition, eventually
-from tests.support.views import cluster_of, put, record
-from tests.unit.scheduler.builders import DRIVER
-from tests.unit.scheduler.generated import Generator
+from tests.support.views import T0, cluster_of, put, record
+from tests.unit.scheduler.builders import DRIVER, budget, priority_class
+from tests.unit.scheduler.generated import APPS, Generator
 
+MEEK = ("meek", "less-meek")
+"""Priority classes that never preempt, so stock leaves their nominations alone."""
+ROUNDING = 10
+"""Stock drops the fractions of its scores, which run to 100, before it applies their weights."""
 STORAGE = ("PersistentVolume", "PersistentVolumeClaim")
-KINDS = ("Namespace", "Node", "Pod", "StorageClass", "CSINode", "CSIDriver", "CSIStorageCapacity", *STORAGE)
-
-
-class Extender(BaseHTTPRequestHandler):
-    def do_POST(self):
-        asked = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.allowed[asked["Pod"]["metadata"]["uid"]] = set(asked["NodeNames"])
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(b'{"NodeNames": []}')
-
-    def log_message(self, *_):
-        pass
+KINDS = (
+    "Namespace",
+    "Node",
+    "Pod",
+    "StorageClass",
+    "CSINode",
+    "CSIDriver",
+    "CSIStorageCapacity",
+    *STORAGE,
+    "PodDisruptionBudget",
+)
 
 
 @pytest.fixture(scope="module")
 def extender():
-    with HTTPServer(("127.0.0.1", 0), Extender) as server:
-        server.allowed = {}
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with listening() as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture(scope="module")
@@ -54,22 +53,17 @@ def module_plane(start_plane):
     return plane
 
 
-def start_stock(plane, extender):
-    url = f"http://127.0.0.1:{extender.server_port}"
-    config = {
-        "apiVersion": "kubescheduler.config.k8s.io/v1",
-        "kind": "KubeSchedulerConfiguration",
-        "clientConnection": {"kubeconfig": str(plane.control.kubeconfig(SCHEDULER)), "qps": -1},
-        "percentageOfNodesToScore": 100,
-        "extenders": [{"urlPrefix": url, "filterVerb": "filter", "nodeCacheCapable": True}],
-    }
-    path = plane.group.folder / "scheduler.json"
-    path.write_text(json.dumps(config))
-    plane.control.start_scheduler(flags=[f"--config={path}"])
+def generator_for(plane, seed, nodes):
+    return Generator(seed, nodes, (plane.namespace, plane.new_namespace(labels={"tier": "other"})))
+
+
+def view_of(plane):
+    return cluster_of(*(each for kind in KINDS for each in plane.list(kind, ALL)))
 
 
 def populate(plane, generator):
     plane.create_all(map(generator.node, generator.node_names))
+    plane.create_all(priority_class(name, value, preemptionPolicy="Never") for value, name in enumerate(MEEK))
     plane.delete("CSIDriver", DRIVER)
     add_storage(plane, generator.storage())
     for resident in [generator.resident() for _ in generator.node_names]:
@@ -78,25 +72,42 @@ def populate(plane, generator):
             plane.delete("Pod", name, namespace, grace=3600)
         elif generator.chance(0.15):
             plane.patch("Pod", name, {"status": {"phase": "Succeeded"}}, namespace, "status")
+    for node_name in generator.random.sample(generator.node_names, 3):
+        nominee = generator.pod(priorityClassName=generator.pick(*MEEK))
+        nominee["spec"].pop("volumes", None)
+        # Stock overlooks a nominee's anti-affinity unless some other term concerns the pod. We never do.
+        nominee["spec"]["affinity"].pop("podAntiAffinity", None)
+        name, namespace = address(plane.create(nominee))
+        plane.patch("Pod", name, {"status": {"nominatedNodeName": node_name}}, namespace, "status")
 
 
 def address(pod):
     return pod["metadata"]["name"], pod["metadata"]["namespace"]
 
 
+def show_to_stock(plane, manifest):
+    """The pod as it was created. It is gone again once stock has judged it."""
+    pod = plane.create(manifest)
+    eventually(lambda: condition(plane.get("Pod", *address(pod)), "PodScheduled"))
+    plane.delete("Pod", *address(pod), grace=0)
+    return pod
+
+
 def compare_filters(plane, extender, view, manifest):
     """Our misfits by node, once stock agrees. Its caches lag, so only a lasting difference counts."""
 
     def agreed():
-        pod = plane.create(manifest)
-        eventually(lambda: condition(plane.get("Pod", *address(pod)), "PodScheduled"))
-        plane.delete("Pod", *address(pod), grace=0)
+        pod = show_to_stock(plane, manifest)
         if "volumes" in manifest["spec"]:
             put(view, *(each for kind in STORAGE for each in plane.list(kind)))
         fit = Fit(view, record(pod))
         verdicts = {name: fit.misfits(node) for name, node in view.nodes.items()}
         stock = extender.allowed.get(pod["metadata"]["uid"], set())
-        assert {name for name in verdicts if not verdicts[name]} == stock, (verdicts, stock, manifest)
+        disputed = {name for name in verdicts if bool(verdicts[name]) == (name in stock)}
+        if any(not each["labelSelector"] for each in manifest["spec"].get("topologySpreadConstraints", ())):
+            # An empty selector counts no pod, except that stock lets it count nominees.
+            disputed -= set(view.nominated_nodes())
+        assert not disputed, ({name: verdicts[name] for name in disputed}, manifest)
         return verdicts
 
     return eventually(agreed, timeout=30)
@@ -128,15 +139,15 @@ def place(plane, view, manifest, expect_node):
 
 
 def play(plane, extender, seed, nodes, pods):
-    other = plane.new_namespace(labels={"tier": "other"})
-    generator = Generator(seed, nodes, (plane.namespace, other))
+    """Our running scheduler gets each pod after stock, and what it places stays for the pods that follow."""
+    generator = generator_for(plane, seed, nodes)
     populate(plane, generator)
     start_stock(plane, extender)
     plane.everynode("--components", "scheduler", "--scheduler-name", "ours", "--qps", "0")
-    view = cluster_of(*(each for kind in KINDS for each in plane.list(kind, ALL)))
+    view = view_of(plane)
     placed, reasons = Counter(), set()
     for _ in range(pods):
-        manifest = generator.pod()
+        manifest = generator.pod(priorityClassName=generator.pick(*MEEK))
         verdicts = compare_filters(plane, extender, view, manifest)
         allowed = {name for name in verdicts if not verdicts[name]}
         reasons.update(*verdicts.values())
@@ -157,3 +168,84 @@ def test_we_allow_what_stock_allows(plane, extender, seed):
 @pytest.mark.parametrize("seed", range(2, 12))
 def test_we_allow_what_stock_allows_on_more_and_larger_clusters(plane, extender, seed):
     play(plane, extender, seed, nodes=(8, 16, 24)[seed % 3], pods=100)
+
+
+def seeds(long):
+    return [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, long))]
+
+
+@pytest.mark.parametrize("seed", seeds(long=12))
+def test_we_score_as_stock_does(plane, seed):
+    generator = generator_for(plane, seed, nodes=10)
+    for made in map(generator.node, generator.node_names):
+        made["status"]["images"] = [{"names": [IMAGE], "sizeBytes": 2**29}] if generator.chance(0.5) else []
+        plane.create(made)
+    owner = plane.create(replicaset("web", plane.namespace))["metadata"]
+    reference = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": owner["uid"]}
+    start_stock(plane)
+    view, compared = view_of(plane), 0
+    columns = Columns(Rooms(view))
+    for manifest in [generator.pod() for _ in range(50)]:
+        meta, spec = manifest["metadata"], manifest["spec"]
+        # Stock's least-allocated score overlooks the pod-level requests of the pod in hand. Ours does not.
+        spec.pop("resources", None)
+        if (meta["namespace"], meta["labels"]["app"]) == (plane.namespace, "web"):
+            meta["ownerReferences"] = [reference | {"controller": True}]
+            # The replicas of one owner may all use the same nodes.
+            spec.pop("nodeSelector", None)
+            spec["affinity"].pop("nodeAffinity", None)
+        pod = plane.create(manifest)
+        eventually(lambda pod=pod: condition(plane.get("Pod", *address(pod)), "PodScheduled"))
+        if stock := logged_scores(plane, "/".join(reversed(address(pod)))):
+            columns.refresh(len(view.nodes))
+            ours = 100 * scores(columns, record(pod), np.array([columns.rows.row_of[name] for name in stock]))
+            # We leave out a score on which all nodes are alike.
+            gaps = ours - list(stock.values())
+            assert np.ptp(gaps) <= ROUNDING, (dict(zip(stock, gaps.round(), strict=True)), manifest)
+            compared += 1
+        if "nodeName" in (pod := plane.get("Pod", *address(pod)))["spec"]:
+            put(view, pod)
+        else:
+            plane.delete("Pod", *address(pod), grace=0)
+    plane.control.stop_scheduler()
+    assert compared >= 10, "this cluster proves little"
+
+
+def crowd(plane, generator):
+    """Running pods of three priorities, no two started at once, and budgets over two of their apps."""
+    plane.create_all(map(generator.node, generator.node_names))
+    plane.create_all(priority_class(f"rank-{value}", value) for value in range(4))
+    for serial, node_name in enumerate(generator.node_names * 4):
+        resident = generator.pod(nodeName=node_name, priorityClassName=f"rank-{generator.pick(0, 1, 2)}")
+        name, namespace = address(plane.create(resident))
+        status = {"phase": "Running", "startTime": format_instant(T0 + serial * 37 % 101)}
+        plane.patch("Pod", name, {"status": status}, namespace, "status")
+    for allowed, app in enumerate(APPS[:2]):
+        plane.create(budget(app))
+        status = {"observedGeneration": 1, "disruptionsAllowed": allowed}
+        plane.patch("PodDisruptionBudget", app, {"status": status}, subresource="status")
+
+
+@pytest.mark.parametrize("seed", seeds(long=6))
+def test_we_take_the_victims_that_stock_takes(plane, extender, seed):
+    generator = generator_for(plane, seed, nodes=6)
+    crowd(plane, generator)
+    start_stock(plane, extender)
+    view, compared = view_of(plane), 0
+    rooms = Rooms(view)
+    for manifest in [generator.pod(priorityClassName=f"rank-{generator.pick(1, 2, 3)}") for _ in range(150)]:
+        fit = Fit(view, record(manifest))
+        if not all(map(fit.misfits, view.nodes.values())):
+            continue
+        pod = show_to_stock(plane, manifest)
+        search = Search(rooms, Fit(view, record(pod)), T0)
+        found = filter(None, (search.on(node, Means.WORKLOADS) for node in view.nodes.values()))
+        ours = {each.node.name: {victim.uid for victim in each.victims} for each in found}
+        stock = extender.victims.get(pod["metadata"]["uid"], {})
+        if fit.pod.shape.pod_affinity.required:
+            # Stock gives up on a node where the pod outranks the company that it needs.
+            ours = {name: ours.get(name) for name in stock}
+        assert ours == stock, manifest
+        compared += len(stock)
+    plane.control.stop_scheduler()
+    assert compared >= 15, "this cluster proves little"

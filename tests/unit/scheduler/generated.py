@@ -10,7 +10,9 @@ from tests.unit.scheduler.builders import DRIVER, apart, has, near, rather
 
 ZONES = ("a", "b", "c")
 APPS = ("web", "db", "cache", "batch")
+REGION = "topology.kubernetes.io/region"
 GPU = "example.test/gpu"
+_OLD_ZONE = "failure-domain.beta.kubernetes.io/zone"
 _TAINTS = ("team=red:NoSchedule", "team=blue:NoExecute", "old=:NoSchedule", "spot=:PreferNoSchedule")
 _TOLERATIONS = (
     {"operator": "Exists"},
@@ -44,14 +46,17 @@ class Generator:
     def node(self, name):
         labels = {ZONE: self.pick(*ZONES)} if self.chance(0.85) else {}
         labels |= {"rack": self.pick("1", "2", "10")} if self.chance(0.7) else {}
+        labels |= {REGION: self.pick("north", "south")} if ZONE in labels and self.chance(0.5) else {}
+        more = {GPU: "2"} if self.chance(0.3) else {}
+        more |= {"ephemeral-storage": "10Gi", "hugepages-2Mi": "8Mi"} if self.chance(0.6) else {}
         return node(
             name,
             cpu=self.pick("1", "2", "4"),
             memory=self.pick("2Gi", "8Gi"),
             pods=self.pick(3, 110, 110, 110),
-            more={GPU: "2"} if self.chance(0.3) else None,
+            more=more,
             labels=labels,
-            taints=[self.pick(*_TAINTS)] if self.chance(0.3) else [],
+            taints=self.random.sample(_TAINTS, self.pick(1, 1, 2)) if self.chance(0.3) else [],
             unschedulable=self.chance(0.1),
         )
 
@@ -66,14 +71,21 @@ class Generator:
             *(builders.attach_limit(name, self.pick(1, 2)) for name in self.node_names if self.chance(0.6)),
         ]
         for n in range(4):
-            place = self.pick({}, {"labels": {ZONE: self.pick("a", "a__b")}}, {"where": self._node_term()})
-            access = self.pick("ReadWriteOnce", "ReadWriteOncePod")
+            labels = self.pick({ZONE: "a"}, {ZONE: "a__b"}, {REGION: "north"}, {_OLD_ZONE: "b"})
+            place = self.pick({}, {"labels": labels}, {"where": self._node_term()})
+            access = self.pick("ReadWriteOnce", "ReadWriteOncePod", "ReadWriteMany")
             made += builders.bound_pair(f"bound-{n}", access, self.namespaces[0], **place)
             host = has(HOSTNAME, "In", self.pick(*self.node_names))
-            made.append(builders.volume(f"local-{n}", "local", self.pick("1Gi", "5Gi"), where=host))
+            mode = self.pick("Filesystem", "Filesystem", "Block")
+            local = {"where": host, "labels": {"speed": self.pick("fast", "slow")}, "volumeMode": mode}
+            made.append(builders.volume(f"local-{n}", "local", self.pick("1Gi", "5Gi"), **local))
             class_name = self.pick("local", "local", "made", "made", "eager")
-            made.append(builders.claim(f"unbound-{n}", class_name, self.pick("1Gi", "3Gi")))
+            wishes = self.pick(
+                {}, {}, {"volumeMode": "Block"}, {"selector": {"matchLabels": {"speed": "fast"}}}
+            )
+            made.append(builders.claim(f"unbound-{n}", class_name, self.pick("1Gi", "3Gi"), **wishes))
         self._claims = [each["metadata"]["name"] for each in made if each["kind"] == "PersistentVolumeClaim"]
+        self._claims.append("absent")
         return made
 
     def pod(self, **spec):
@@ -95,19 +107,32 @@ class Generator:
     def resident(self):
         """A pod that is on a node whether or not it belongs there."""
         made = self.pod(nodeName=self.pick(*self.node_names))
-        made["spec"].pop("volumes", None)
+        mounted = made["spec"].pop("volumes", ())
+        made["spec"]["volumes"] = [
+            v for v in mounted if v["persistentVolumeClaim"]["claimName"].startswith("bound")
+        ]
         return made
 
     def _sizes(self):
         main = container(cpu=self.pick(None, "50m", "100m", "600m"), memory=self.pick(None, "64Mi", "1Gi"))
         if self.chance(0.08):
             main["resources"]["limits"] = {GPU: "1"}
+        elif self.chance(0.08):
+            main["resources"]["requests"]["ephemeral-storage"] = "6Gi"
+        elif self.chance(0.05):
+            main["resources"]["limits"] = {"hugepages-2Mi": "6Mi", "memory": "1Gi"}
+        sidecar = container("sidecar", cpu="200m", restartPolicy="Always", host_port=self.pick(None, 82))
+        first = [sidecar, container("setup", cpu="700m", host_port=self.pick(None, 83))]
+        self.random.shuffle(first)
+        spec = {"containers": [main], "initContainers": first if self.chance(0.1) else []}
         if self.chance(0.2):
             port = {"containerPort": 80, "hostPort": self.pick(80, 81), "protocol": self.pick("TCP", "UDP")}
             main["ports"] = [port | self.pick({}, {"hostIP": "127.0.0.1"}, {"hostIP": "127.0.0.2"})]
-        first = [container("sidecar", cpu="200m", restartPolicy="Always"), container("setup", cpu="700m")]
-        self.random.shuffle(first)
-        return {"containers": [main], "initContainers": first if self.chance(0.1) else []}
+        elif self.chance(0.08):
+            main["ports"], spec["hostNetwork"] = [{"containerPort": self.pick(80, 81)}], True
+        if self.chance(0.06):
+            spec["resources"] = {"requests": {"cpu": "1100m"}}
+        return spec
 
     def _node_term(self):
         return self.pick(
@@ -122,6 +147,13 @@ class Generator:
             affinity |= pinned_to(self.pick(*self.node_names))
         elif self.chance(0.2):
             affinity |= node_affinity(*(self._node_term() for _ in range(self.pick(1, 2))))
+        elif self.chance(0.06):
+            name = {"key": "metadata.name", "operator": self.pick("In", "NotIn"), "values": ["n1"]}
+            affinity |= node_affinity(
+                {"matchFields": [name]} | self.pick({}, self._node_term()), has("rack", "In", "10")
+            )
+        elif self.chance(0.2):
+            affinity |= builders.rather_on(*((self.pick(1, 40, 100), self._node_term()) for _ in range(2)))
         for kind, required in (("podAffinity", near), ("podAntiAffinity", apart)):
             if self.chance(0.18):
                 affinity |= required(*(self._pod_term() for _ in range(self.pick(1, 1, 2))))
@@ -139,6 +171,8 @@ class Generator:
             {"namespaces": list(self.namespaces)},
             {"namespaceSelector": {}},
             {"namespaceSelector": {"matchLabels": {"tier": "other"}}},
+            {"namespaces": [self.namespaces[0]], "namespaceSelector": {"matchLabels": {"tier": "other"}}},
+            {"labelSelector": None},
             {"matchLabelKeys": ["version"]},
             {"mismatchLabelKeys": ["version"]},
         )
@@ -149,13 +183,12 @@ class Generator:
         }
 
     def _spread(self, key, own_app):
-        more = self.pick(
-            {},
-            {"minDomains": self.pick(2, 4)},
+        more = self.pick({}, {}, {"minDomains": self.pick(2, 4)}, {"whenUnsatisfiable": "ScheduleAnyway"})
+        for option in (
             {"matchLabelKeys": ["version"]},
             {"nodeAffinityPolicy": "Ignore"},
             {"nodeTaintsPolicy": "Honor"},
-            {"whenUnsatisfiable": "ScheduleAnyway"},
-        )
+        ):
+            more |= option if self.chance(0.25) else {}
         selector = self._selector(own_app if self.chance(0.8) else self.pick(*APPS))
         return builders.spread(own_app, key, labelSelector=selector, maxSkew=self.pick(1, 1, 2), **more)
