@@ -35,7 +35,7 @@ from everynode.sandbox.waiting import LOOPBACK, free_port
 PODS_PER_NODE = 30
 EVENTS = 500
 """Of each sort, in each round."""
-_KINDS = {kind.name.encode(): kind for kind in (NODE, POD, DAEMONSET, DEPLOYMENT, REPLICASET)}
+KINDS = {kind.name.encode(): kind for kind in (NODE, POD, DAEMONSET, DEPLOYMENT, REPLICASET)}
 _QUIET = 0.001
 """Processor seconds. A pause in which the process spends less shows that it has nothing left to do."""
 
@@ -72,7 +72,7 @@ def _sort_of(item):
 
 
 def measure(sandbox, nodes, rounds):
-    """The child's peak memory, and for each sort of event its cost in microseconds, round by round."""
+    """The child's peak memory; then, round by round, each sort of event in µs and a collection in ms."""
     command = [sys.executable, "-m", __name__, str(sandbox.kubeconfig)]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, **pipes, process_group=sandbox.group.id) as child:
@@ -98,15 +98,16 @@ def measure(sandbox, nodes, rounds):
                 events = [version for item in samples[sort] for version in (change(item), item)]
                 costs[sort].append(1e6 * send(events) / len(events))
         memory = peak_mib(child.pid)
+        pauses = [1000 * send(()) for _ in range(rounds)]
         child.stdin.close()
-    return memory, costs
+    return memory, costs, pauses
 
 
 def run(scale, rounds):
     large = max(10, round(5000 * scale))
     with Sandbox(controllers=(), kubelets=False) as sandbox:
-        _, few = measure(sandbox, large // 10, rounds)
-        memory, many = measure(sandbox, large, rounds)
+        _, few, _ = measure(sandbox, large // 10, rounds)
+        memory, many, pauses = measure(sandbox, large, rounds)
     size = f"{large:,} nodes and {large * PODS_PER_NODE:,} pods"
     return [
         Figure(f"Peak memory, all components, {size}", "MiB", [memory], at_most=600),
@@ -114,6 +115,7 @@ def run(scale, rounds):
             Figure(f"A change of {sort}", "µs", many[sort], f"at {large // 10} nodes", few[sort], at_most=2)
             for sort in SORTS
         ),
+        Figure("A full garbage collection, nothing frozen", "ms", pauses),
     ]
 
 
@@ -123,7 +125,7 @@ def _batch():
         if not line:
             os._exit(0)
         kind, _, encoded = line.partition(b" ")
-        yield _KINDS[kind], encoded
+        yield KINDS[kind], encoded
 
 
 async def _work_done(manager):
@@ -148,14 +150,26 @@ async def _follow_input(manager):
     print(0, flush=True)
     while True:
         events = list(_batch())
-        started = time.process_time()
-        for kind, encoded in events:
-            manager.cluster.put(kind, kind.decode(encoded))
-            # Each event is planned for alone. In a burst, one pass would serve many and hide its cost.
-            for _ in range(6):
-                await asyncio.sleep(0)
-        await _work_done(manager)
-        print(time.process_time() - started, flush=True)
+        print(await _seconds_for(manager, events) if events else _seconds_to_collect(), flush=True)
+
+
+def _seconds_to_collect():
+    """As in a process that has run for so long that every object of its first lists has been replaced."""
+    gc.unfreeze()
+    started = time.process_time()
+    gc.collect()
+    return time.process_time() - started
+
+
+async def _seconds_for(manager, events):
+    started = time.process_time()
+    for kind, encoded in events:
+        manager.cluster.put(kind, kind.decode(encoded))
+        # Each event is planned for alone. In a burst, one pass would serve many and hide its cost.
+        for _ in range(6):
+            await asyncio.sleep(0)
+    await _work_done(manager)
+    return time.process_time() - started
 
 
 async def _child(kubeconfig):

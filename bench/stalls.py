@@ -1,0 +1,69 @@
+"""How long the scheduler holds the event loop while it preempts among 5,000 nodes and 150,000 pods.
+
+Generated objects are put into the real cache, and no API server takes part. Each pod's whole attempt is the
+reference for the longest of the steps into which it is cut.
+"""
+
+import time
+
+import msgspec
+
+from bench import realistic
+from bench.figures import Figure
+from bench.largest import KINDS, PODS_PER_NODE
+from everynode.model.nodes import ZONE
+from everynode.model.pods import POD
+from everynode.placement.rooms import Rooms
+from everynode.planners.schedule.scheduler import Scheduler
+from everynode.runtime.process import tune_collector
+from everynode.sandbox import manifests
+from everynode.state.cluster import Cluster
+
+_SPREAD = {"topologyKey": ZONE, "maxSkew": 1, "labelSelector": {"matchLabels": {"app": "urgent"}}}
+CASES = {
+    "Workloads give way": (manifests.pod_spec(15_000), "preempting"),
+    "The same, with zone spread": (
+        {**manifests.pod_spec(15_000), "topologySpreadConstraints": [_SPREAD]},
+        "preempting",
+    ),
+    "Only a daemon's room will do": (manifests.pod_spec(realistic.NODE_MILLICORES - 300), "preempting"),
+    "No node is large enough": (manifests.pod_spec(realistic.NODE_MILLICORES + 1), "unschedulable"),
+}
+"""Each pod's spec, and how its attempt must end."""
+
+
+def _put(cluster, item):
+    kind = KINDS[item["kind"].encode()]
+    cluster.put(kind, kind.decode(msgspec.json.encode(item)))
+
+
+def attempt(scheduler, cluster, spec, ending):
+    """The milliseconds that each step takes."""
+    pod = manifests.pod("urgent", {**spec, "priority": 10})
+    pod["metadata"] |= {"namespace": "default", "labels": {"app": "urgent"}}
+    _put(cluster, pod)
+    loop, before, steps = scheduler.begin(), scheduler.results[ending], []
+    going_on = True
+    while going_on is True:
+        started = time.perf_counter()
+        going_on = loop.advance(time.time())
+        steps.append(1000 * (time.perf_counter() - started))
+    assert scheduler.results[ending] == before + 1, scheduler.results
+    scheduler.end()
+    cluster.remove(POD, "default/urgent")
+    return steps
+
+
+def run(scale, rounds):
+    tune_collector()
+    nodes, cluster = max(10, round(5000 * scale)), Cluster()
+    scheduler = Scheduler(Rooms(cluster), "default-scheduler", lambda: None)
+    for item in realistic.cluster(nodes, nodes * PODS_PER_NODE):
+        _put(cluster, item)
+    figures = []
+    for name, case in CASES.items():
+        # The first attempt also fills the columns and counts, which later ones find there.
+        _, *attempts = [attempt(scheduler, cluster, *case) for _ in range(rounds + 1)]
+        longest, whole = [*map(max, attempts)], [*map(sum, attempts)]
+        figures.append(Figure(f"{name}: longest step", "ms", longest, "whole attempt", whole))
+    return figures
