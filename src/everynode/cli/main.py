@@ -1,6 +1,7 @@
 """The entry point. Only the command that was asked for is imported, so each starts quickly."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
@@ -25,6 +26,8 @@ COMMANDS = {
 
 def main(args: Sequence[str] | None = None) -> None:
     args = list(sys.argv[1:] if args is None else args)
+    # Our arrays are small. Left alone, numpy starts a spinning thread for each of the node's cores.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         if args and args[0] in COMMANDS:
             _run_command(args[0], args[1:])

@@ -25,7 +25,7 @@ QUEUE_LIMIT = 4096
 _REMEMBERED = 1024
 _SERIES_SECONDS = 600.0
 """The same words after a longer silence are a new Event."""
-_SENDERS = 64
+_SENDERS = 32
 """As many as a component has writes in flight, so that events keep up with what they report."""
 _LONGEST_MESSAGE = 1024
 

@@ -14,7 +14,7 @@ from everynode.runtime.writes import request_for, result_of, subject_of
 
 log = logging.getLogger(__name__)
 
-IN_FLIGHT = 64
+IN_FLIGHT = 32
 """The most writes that one component has under way."""
 _REPEAT_AFTER = 600.0
 _REMEMBERED = 20_000

@@ -20,7 +20,7 @@ from everynode.runtime.component import Component, Context
 
 log = logging.getLogger(__name__)
 
-_DECISIONS_IN_FLIGHT = 64
+_DECISIONS_IN_FLIGHT = 32
 """Enough for etcd to batch them, and few enough that an urgent pod never queues for long behind them."""
 _REPORTS_IN_FLIGHT = 8
 _SLICE = 0.01
