@@ -3,11 +3,15 @@
 import asyncio
 import time
 
+import msgspec
+
 from everynode.kube.client import connect
+from everynode.kube.tasks import run_until_first
+from everynode.model.pods import POD
 from everynode.model.times import format_instant
 
-_IN_FLIGHT = 128
-"""As many requests as our scheduler's bindings and events together."""
+_IN_FLIGHT = 64
+"""As many requests as our scheduler's bindings and events together. Twice as many are no faster."""
 
 
 async def place_all(kubeconfig, namespace, placements):
@@ -35,3 +39,17 @@ async def place_all(kubeconfig, namespace, placements):
 
     async with connect(kubeconfig) as client:
         await asyncio.gather(*(work() for _ in range(_IN_FLIGHT)))
+
+
+async def place_all_watching(kubeconfig, namespace, placements):
+    """The same beside a watch of pods, which any scheduler needs. What it brings is thrown away unread."""
+
+    async def drain(chunks):
+        async for _ in chunks:
+            pass
+
+    async with connect(kubeconfig) as client:
+        page = msgspec.json.decode(await client.request("GET", POD.path(), params={"limit": "1"}))
+        from_now = {"watch": "true", "resourceVersion": page["metadata"]["resourceVersion"]}
+        async with client.stream(POD.path(), from_now, silence=60) as chunks:
+            await run_until_first(place_all(kubeconfig, namespace, placements), drain(chunks))

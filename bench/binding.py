@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import uvloop
 
-from bench.bare import place_all
+from bench.bare import place_all, place_all_watching
 from bench.contest import NO_STARTUP_TAINT, PATIENCE, ready_node
 from bench.figures import Figure
 from bench.usage import cpu_seconds
@@ -71,14 +71,18 @@ def stock(sandbox, _nodes, _pods):
 
 
 @contextmanager
-def bare_client(sandbox, nodes, pods):
+def bare_client(sandbox, nodes, pods, place=place_all):
     """It reads nothing and decides nothing, so it is the limit for any scheduler."""
     kubeconfig = sandbox.control.kubeconfig(EVERYNODE)
     placements = ((f"pod-{index}", f"node-{index % nodes}", None) for index in range(pods))
     with ThreadPoolExecutor(1) as thread:
-        posting = thread.submit(uvloop.run, place_all(kubeconfig, "default", placements))
+        posting = thread.submit(uvloop.run, place(kubeconfig, "default", placements))
         yield None
         posting.result()
+
+
+def watching_client(sandbox, nodes, pods):
+    return bare_client(sandbox, nodes, pods, place_all_watching)
 
 
 def _copy_store(sandbox, source, target):
@@ -154,7 +158,10 @@ def figures(work, results, share_of_bare=None, share_of_cpu=None):
 
 def run(scale, rounds):
     everyone = (ours, stock, bare_client)
+    plain = race(plain_pod, scale, rounds, (ours, stock, watching_client, bare_client))
+    rate, watching = ([result.pods_per_second for result in plain[who]] for who in (ours, watching_client))
     return [
-        *figures("Plain pods", race(plain_pod, scale, rounds, everyone), 0.85, 1 / 3),
+        *figures("Plain pods", plain, 0.85, 1 / 3),
+        Figure("Plain pods: rate", "pods/s", rate, "bare client that also watches", watching),
         *figures("Zone spread and host anti-affinity", race(spread_pod, scale, rounds, everyone)),
     ]
