@@ -88,8 +88,11 @@ class Search:
         self._hopeful: list[Node] = []
 
     def waits_until(self, node: Node) -> Instant | None:
-        """How long the pod should wait for terminating pods. None if it would not fit once they have gone."""
+        """How long the pod should wait for terminating pods. None if their going would not help it."""
         outranked, any_rank = self._leaving(node, Means.WORKLOADS), self._leaving(node, Means.PATIENCE)
+        ways = filter(None, (self.on(node, means) for means in Means))
+        if any_rank and (mildest := next(ways, None)) and mildest.immediate:
+            return None  # it needs the same held room whether they go or not
         if outranked and self._fits(node, outranked, self._is_above):
             return math.inf
         others = [pod.deleted for pod in any_rank if pod.deleted is not None and not self._outranks(pod)]

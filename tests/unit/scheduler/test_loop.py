@@ -221,6 +221,30 @@ def test_a_preemptor_waits_for_an_equal_only_until_it_is_overdue():
     assert run.does(after=1)[-1] == "delete logs-n"
 
 
+@pytest.mark.parametrize(("priority", "deleted"), [(0, T0 - 3600), (1, T0 + 30)], ids=["stuck", "an equal"])
+def test_a_nominee_does_not_wait_for_a_pod_whose_going_would_change_nothing(priority, deleted):
+    bystander = stored(pod("bystander", nodeName="n", priority=priority), deleted=deleted)
+    run = Term(N, LOGS, daemon_pod(LOGS, "n"), bystander, PREEMPTS)
+    assert run.does()[-1] == "delete logs-n"
+    put(run.cluster, told(NOMINATED, NO_CPU), daemon_pod(LOGS, "n", deleted=T0 + 30))
+    assert run.does(after=1) == []
+    remove(run.cluster, daemon_pod(LOGS, "n"))
+    assert run.does(after=1) == BOUND
+
+
+@pytest.mark.parametrize("more", [[], [daemonset("big", cpu="1500m")]], ids=["alone", "behind a starved one"])
+def test_a_nominee_waits_for_its_victim_rather_than_take_a_daemons_room(more):
+    wants, victim = pod("p", cpu="200m", priority=2), pod("victim", nodeName="n", cpu="200m")
+    run = Term(N, LOGS, *more, pod("stays", nodeName="n", cpu="800m", priority=1), victim, wants)
+    assert run.does()[-1] == "delete victim"
+    put(run.cluster, newer(wants, status={"nominatedNodeName": "n"}), stored(victim, deleted=T0))
+    (report,) = run.does(after=1)
+    assert report.endswith("had room held for DaemonSet default/logs.")
+    assert run.scheduler.results["preempting"] == 1
+    remove(run.cluster, victim)
+    assert run.does(after=1) == BOUND
+
+
 def full_nodes(count, priority):
     names = [f"n{number}" for number in range(count)]
     return [
