@@ -58,10 +58,15 @@ class Ledger:
             return
         if new is not None and new.node == entry.node:
             del self._entries[key]  # the bound pod replaces its reservation, and no gap shows
-        elif (pod := new or old) and pod.uid == entry.pod.uid and (new is None or new.node or new.terminal):
+        elif (pod := new or old) and pod.uid == entry.pod.uid and not _may_be_bound(new):
             self._drop(key)
 
     def _drop(self, key: Key) -> None:
         entry = self._entries.pop(key, None)
         if entry is not None:
             self._occupancy.set(entry.node, key, None)
+
+
+def _may_be_bound(pod: Pod | None) -> bool:
+    """The API server binds no pod that is being deleted, however long a finalizer keeps it."""
+    return pod is not None and not pod.node and pod.active

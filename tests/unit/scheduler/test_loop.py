@@ -245,6 +245,16 @@ def test_a_nominee_waits_for_its_victim_rather_than_take_a_daemons_room(more):
     assert run.does(after=1) == BOUND
 
 
+def test_an_unbound_victim_gives_up_its_room_though_a_finalizer_keeps_it():
+    victim = pod("victim", cpu="2", volumes=mounts("data"))
+    run = Term(N, storage_class("made", DRIVER), claim("data", "made"), victim)
+    run.does()
+    put(run.cluster, PREEMPTS)
+    assert run.does()[-1] == "delete victim"
+    put(run.cluster, NOMINATED, newer(victim, deleted=T0))
+    assert run.does() == BOUND
+
+
 def full_nodes(count, priority):
     names = [f"n{number}" for number in range(count)]
     return [
