@@ -4,7 +4,7 @@ import pytest
 
 from everynode.placement.rooms import Rooms
 from everynode.planners.repair.destinations import Destinations
-from tests.support.views import cluster_of
+from tests.support.views import cluster_of, record
 from tests.unit.repair.scenes import LOGS, node, workload
 from tests.unit.scheduler.builders import (
     HOSTNAME,
@@ -104,3 +104,13 @@ def test_an_earlier_victim_counts_in_the_whole_of_its_zone():
     ]
     assert moved(given, "a") == {"n2": "a"}
     assert moved(given, "a", promised={"n3": "b"}) is None
+
+
+@pytest.mark.parametrize(("cpu", "fits"), [("1", True), ("1001m", False)])
+def test_an_earlier_victims_namesake_keeps_its_room(cpu, fits):
+    evicted = workload("b", on="gone")
+    evicted["metadata"]["uid"] = "before"
+    victims = [workload(name, "500m") for name in "ac"]
+    cluster = cluster_of(node("n1"), node("n2"), *victims, workload("b", cpu, on="n2"))
+    destinations = Destinations(Rooms(cluster), cluster.nodes["n1"], {"n3": [record(evicted)]}, False)
+    assert bool(destinations.moves(list(map(record, victims)))) is fits

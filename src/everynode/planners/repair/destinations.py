@@ -64,6 +64,12 @@ class Destinations:
     def _pools(self) -> list[NodePool]:
         return list(filter(self._can_grow, self._cluster.table(NODE_POOL).values()))
 
+    @cached_property
+    def _still_leaving(self) -> list[Pod]:
+        """Of the earlier victims. A StatefulSet's replacement has its victim's name, and is there to stay."""
+        earlier = (pod for pods in self._promised.values() for pod in pods)
+        return [pod for pod in earlier if (now := self._cluster.pods.get(pod.key)) and now.uid == pod.uid]
+
     def _nodes_for(self, pod: Pod) -> list[Node]:
         alike = likeness(pod)
         if alike not in self._fitting:
@@ -93,7 +99,7 @@ class Destinations:
         """Once the victims, these and the earlier ones, have left, and their replacements have come."""
         fit, nodes = self._fit(pod), self._cluster.nodes
         expected = [(each, name) for name, pods in (*self._promised.items(), *moves.items()) for each in pods]
-        gone = [*victims, *(each for pods in self._promised.values() for each in pods)]
+        gone = [*victims, *self._still_leaving]
         beside = [each for each, name in expected if name == node.name]
         elsewhere = [(each, nodes[name]) for each, name in expected if name != node.name and name in nodes]
         if self._rooms.of(node).holds_broken_by(pod, beside=[*beside, *fit.nominees(node)]):
