@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -77,12 +77,19 @@ def _about_to_go(pod: Pod, now: Instant) -> bool:
     return pod.deleted is not None and abs(pod.deleted - now) < SOON
 
 
+def _overdue(pod: Pod, now: Instant) -> bool:
+    """A finalizer or a lost kubelet may keep it for ever."""
+    return pod.deleted is not None and pod.deleted <= now - SOON
+
+
 class Search:
     """One pod's search for victims."""
 
     def __init__(self, rooms: Rooms, fit: Fit, now: Instant) -> None:
         self.effort = 0
         """Roughly how many times a node was judged."""
+        self.changed: set[str] = set()
+        """For the caller to fill: the nodes that changed during a pause."""
         self._rooms, self._cluster, self._now = rooms, rooms.cluster, now
         self._fit, self._pod = fit, fit.pod
         self._hopeful: list[Node] = []
@@ -111,7 +118,11 @@ class Search:
         emptying = [
             node for name, node in self._cluster.nodes.items() if self._cluster.load(name).terminating
         ]
-        return (yield from self._least_harm(emptying, Means.PATIENCE)) or last_resort
+        return (
+            (yield from self._least_harm(emptying, Means.PATIENCE))
+            or (yield from self._least_harm(self._changed_nodes(), Means.WORKLOADS))
+            or last_resort
+        )
 
     def on(self, node: Node, means: Means) -> Preemption | None:
         """A daemon that is starved now gets a hold once enough has gone. Few victims may not come to that."""
@@ -120,13 +131,15 @@ class Search:
 
     def _clear(self, node: Node, means: Means, overlooked: set[Key]) -> Preemption | None:
         """Take away all that may go, and then give back whatever still fits, the most valuable first."""
-        leaving, spared = self._leaving(node, means), set[Key]()
+        now, spared = self._now, set[Key]()
+        leaving = [pod for pod in self._leaving(node, means) if _about_to_go(pod, now)]
+        # One that lingers has its turn among the victims, so that nobody waits for it without need.
         victims = [
             pod
             for pod in self._outranked_on(node)
-            if pod.deleted is None and (means is Means.DAEMONS or not pod.is_daemon)
+            if not _about_to_go(pod, now) and (means is Means.DAEMONS or not (pod.is_daemon and pod.active))
         ]
-        victims.sort(key=lambda pod: (-pod.shape.priority, _start(pod), pod.key))
+        victims.sort(key=lambda pod: (not _overdue(pod, now), -pod.shape.priority, _start(pod), pod.key))
 
         def stands(hold: Hold) -> bool:
             return means is not Means.DAEMONS or hold.daemon.key in spared or self._is_above(hold)
@@ -134,30 +147,45 @@ class Search:
         def fits_without(pods: list[Pod]) -> bool:
             return self._fits(node, leaving + pods, lambda h: h.daemon.key not in overlooked and stands(h))
 
-        def reprieve(pods: Iterable[Pod]) -> None:
+        def reprieve(pods: Iterable[Pod]) -> bool:
+            before = len(victims)
             for pod in pods:
                 if fits_without(others := _all_but(victims, pod)):
                     victims[:] = others
+            return len(victims) < before
 
         if not fits_without(victims):
             companions = victims if self._lacks_company(node, leaving + victims) else ()
             if (kept := next((p for p in companions if fits_without(_all_but(victims, p))), None)) is None:
                 return None
             victims.remove(kept)
-        reprieve([pod for pod in victims if pod.is_daemon])
+        reprieve([pod for pod in victims if pod.is_daemon and pod.active])
         for hold in self._rooms.of(node, leaving + victims).holds if means is Means.DAEMONS else ():
             spared.add(hold.daemon.key)
             if hold.daemon.key in overlooked or not fits_without(victims):
                 spared.remove(hold.daemon.key)
         protected = self._protected(victims)
-        reprieve(sorted(victims, key=lambda pod: pod.key not in protected))
+        # A pod that is given back can end a starved daemon's hold, and so make room for another.
+        while reprieve(sorted(victims, key=lambda pod: pod.key not in protected)):
+            pass
 
-        for awaited in ([], [pod for pod in leaving if _about_to_go(pod, self._now)], leaving):
-            if self._fits(node, awaited + victims, stands):
-                room = self._rooms.of(node, awaited + victims)
-                taken = room.holds_broken_by(self._pod, beside=self._fit.nominees(node))
-                return Preemption(node, means, victims, awaited, taken, len(self._protected(victims)))
+        for gone in (victims, leaving + victims):
+            if self._fits(node, gone, stands):
+                return self._preemption(node, means, gone)
         return None
+
+    def _preemption(self, node: Node, means: Means, gone: Sequence[Pod]) -> Preemption:
+        victims, awaited = [pod for pod in gone if pod.active], [pod for pod in gone if not pod.active]
+        taken = self._rooms.of(node, gone).holds_broken_by(self._pod, beside=self._fit.nominees(node))
+        return Preemption(node, means, victims, awaited, taken, len(self._protected(victims)))
+
+    def _changed_nodes(self) -> Iterator[Node]:
+        """Until none is left, or it is plain that the cluster changes faster than we look."""
+        for _ in range(len(self._cluster.nodes)):
+            if not self.changed:
+                return
+            if (node := self._cluster.nodes.get(self.changed.pop())) is not None:
+                yield node
 
     def _least_harm(self, nodes: Iterable[Node], means: Means) -> Steps:
         found: list[Preemption] = []
@@ -229,7 +257,7 @@ class Search:
         """The keys of those that would overdraw a budget, were they all deleted in this order."""
         drawn: Counter[str] = Counter()
         protected = set()
-        for pod in pods:
+        for pod in (pod for pod in pods if pod.active):
             for budget in self._budgets.charged_for(pod):
                 if pod.name not in budget.disrupted:
                     drawn[budget.key] += 1

@@ -255,6 +255,22 @@ def test_an_unbound_victim_gives_up_its_room_though_a_finalizer_keeps_it():
     assert run.does() == BOUND
 
 
+def test_a_nominee_that_needs_only_some_of_the_lingering_pods_gone_rests_meanwhile():
+    lingering = [
+        stored(pod(name, labels={"app": name}, nodeName="n", cpu="1"), deleted=T0 + 3600) for name in "xy"
+    ]
+    nominee = stored(
+        pod("p", cpu="1", priority=1, affinity=near(term("y"))), status={"nominatedNodeName": "n"}
+    )
+    run = Term(N, *lingering, nominee)
+    run.does()
+    tries = run.scheduler.results.total()
+    assert run.does(after=1) == []
+    assert run.scheduler.results.total() == tries
+    remove(run.cluster, lingering[0])
+    assert run.does(after=1) == BOUND
+
+
 def full_nodes(count, priority):
     names = [f"n{number}" for number in range(count)]
     return [
@@ -289,6 +305,15 @@ def test_a_victim_that_has_been_replaced_meanwhile_is_not_deleted():
     remove(run.cluster, pod("on-n0"))
     put(run.cluster, pod("safe", nodeName="n0", cpu="1900m", priority=9))
     assert [each for each in run.does() + run.does(after=1) if "delete" in each] == ["delete on-n1"]
+
+
+def test_a_workload_that_comes_during_the_search_goes_before_a_daemon():
+    logs = daemonset("logs", cpu="100m")
+    daemons = [daemon_pod(logs, f"n{number}") for number in range(3)]
+    run = hunting(logs, *daemons, *full_nodes(3, 9), pod("p", cpu="100m", priority=1))
+    remove(run.cluster, pod("on-n1"))
+    put(run.cluster, pod("cheap", nodeName="n1", cpu="1900m"))
+    assert [each for each in run.does() if "delete" in each] == ["delete cheap"]
 
 
 def test_a_change_during_a_search_that_finds_nothing_brings_another_try():

@@ -103,6 +103,21 @@ CASES = {
         {"cpu": "1"},
         ("a", []),
     ),
+    "a pod that lingers is given back by its priority, like any other": (
+        [on("a", "x", priority=5, deleted=T0 + 3600), on("a", "y"), B_IS_SAFE],
+        {"cpu": "1"},
+        ("a", ["y"]),
+    ),
+    "so one of lower priority is waited for": (
+        [on("a", "x", deleted=T0 + 3600), on("a", "y", priority=5), B_IS_SAFE],
+        {"cpu": "1"},
+        ("a", []),
+    ),
+    "unless it is long overdue": (
+        [on("a", "x", deleted=T0 - 3600), on("a", "y", priority=5), B_IS_SAFE],
+        {"cpu": "1"},
+        ("a", ["y"]),
+    ),
     "an equal that is about to go is no reason to be nominated": (
         [on("a", "x", "2", 10, deleted=T0 + 30), B_IS_SAFE],
         {"cpu": "1"},
@@ -217,7 +232,7 @@ def crowded(generator):
     return cluster_of(*objects)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, 2, 222])
 def test_a_daemon_gives_way_only_where_no_set_of_workloads_would_do(seed):
     generator, seen = Generator(seed, nodes=3), Counter()
     for _ in range(40):

@@ -15,7 +15,7 @@ from everynode.model.times import Instant
 from everynode.model.volumes import VOLUME_CLAIM
 from everynode.placement.columns import Columns
 from everynode.placement.filters import Fit, unjudged
-from everynode.placement.preemption import Preemption, Search, Steps
+from everynode.placement.preemption import SOON, Preemption, Search, Steps
 from everynode.placement.sieve import Refusal, Sieve
 from everynode.planners.plan import earliest
 from everynode.planners.schedule.backlog import Backlog, Group, Trigger
@@ -110,6 +110,8 @@ class Loop:
         self._hopeless.clear()
         if self._hunt is not None:
             self._hunt.overtaken = True
+            if isinstance(trigger, str):
+                self._hunt.search.changed.add(trigger)
         if self.backlog.awaits(shared):
             self._unseen.add(trigger)
         woken = trigger is not None and self.backlog.awaits(trigger)
@@ -208,9 +210,7 @@ class Loop:
         search = Search(self._columns.rooms, fit, now)
         nominated = self._cluster.nodes.get(pod.nominated_node)
         if nominated is not None and (until := search.waits_until(nominated)) is not None:
-            self._park(group, message, triggers, now, refusal.judged, keep_nomination=True)
-            if until < math.inf:
-                self.timers.at(until, partial(self.backlog.wake, group))
+            self._wait_as_nominee(group, fit, refusal, now, until)
             return None
         candidates = self._candidates(pod, refusal)
         if candidates and self.preemptor.must_wait(pod):
@@ -225,7 +225,17 @@ class Loop:
             self._park(group, message, triggers, now, refusal.judged)
             self._fired.update(triggers)
             return None
+        if node is nominated and preemption.awaited and not preemption.victims:
+            self._wait_as_nominee(group, fit, refusal, now, now + SOON)
+            return None
         return self._preempt(fit, preemption, message, now)
+
+    def _wait_as_nominee(
+        self, group: Group, fit: Fit, refusal: Refusal, now: Instant, until: Instant
+    ) -> None:
+        self._park(group, refusal.message, _triggers(fit), now, refusal.judged, keep_nomination=True)
+        if until < math.inf:
+            self.timers.at(until, partial(self.backlog.wake, group))
 
     def _hunt_on(self, hunt: _Hunt, now: Instant) -> Task | None:
         try:
