@@ -27,6 +27,7 @@ kinds:
     - csinodes.storage.k8s.io
     - csidrivers.storage.k8s.io
     - csistoragecapacities.storage.k8s.io
+    - volumeattachments.storage.k8s.io
   namespaces: [namespaces]
   budgets: [poddisruptionbudgets.policy]
   events: [events]

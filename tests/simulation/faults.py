@@ -29,7 +29,7 @@ class Faults:
         self.kinds = [kind for kind in KINDS if rng.random() < 0.45]
         self.lateness = 0.0
         """The seconds of all clock jumps together. A deadline may be late by as much."""
-        rates = {"crash": 0.01, "conflict": 0.15, "refusal": 0.04, "timeout": 0.08}
+        rates = {"crash": 0.01, "conflict": 0.15, "refusal": 0.08, "timeout": 0.08}
         process.odds = Odds(**{kind: rate for kind, rate in rates.items() if kind in self.kinds})
 
     def blur(self, workload):

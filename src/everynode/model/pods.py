@@ -109,6 +109,11 @@ class Pod(Record, frozen=True, kw_only=True):
         return None if self.deleted is None else self.deleted - self.grace_period
 
     @property
+    def has_volumes(self) -> bool:
+        """Of the kinds that bear on where it may go."""
+        return bool(self.claims or self.shape.disks)
+
+    @property
     def is_daemon(self) -> bool:
         return self.owner is not None and self.owner.kind == "DaemonSet"
 

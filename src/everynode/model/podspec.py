@@ -2,6 +2,7 @@
 
 from msgspec import Raw, field
 
+from everynode.model.disks import DiskSources
 from everynode.model.quantities import Quantity
 from everynode.model.records import Wire
 from everynode.model.selectors import NodeSelector, NodeTerm, Selector
@@ -96,7 +97,7 @@ class Present(Wire, frozen=True):
     """A block of which we need to know only that it is there."""
 
 
-class Volume(Wire, frozen=True):
+class Volume(DiskSources, frozen=True):
     name: str = ""
     persistent_volume_claim: ClaimSource | None = None
     ephemeral: Present | None = None
@@ -107,7 +108,7 @@ class Volume(Wire, frozen=True):
 class PodSpec(Wire, frozen=True):
     node_name: str = ""
     volumes: tuple[Volume, ...] = ()
-    # The two fields above differ from pod to pod. The rest make the pod's shape.
+    # The two fields above differ from pod to pod. The rest, and the disks among its volumes, make its shape.
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     resources: Requirements = NO_REQUIREMENTS

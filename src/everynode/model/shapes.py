@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 import msgspec
 from msgspec.structs import astuple
 
+from everynode.model.disks import Disk
 from everynode.model.podspec import PodAffinity, PodSpec, PreferredNodes, Spread
 from everynode.model.quantities import CPU, MEMORY, Resources
 from everynode.model.records import Labels
@@ -24,6 +25,7 @@ class Shape:
     scored_requests: Resources
     """As `requests`, but a container that asks for no CPU or memory is taken to use a little."""
     ports: tuple[HostPort, ...]
+    disks: tuple[Disk, ...]
     node_selector: Labels
     node_affinity: NodeSelector | None
     preferred_nodes: tuple[PreferredNodes, ...]
@@ -69,18 +71,20 @@ _decode_tolerations = msgspec.json.Decoder(tuple[Toleration, ...] | None).decode
 
 
 def shape_of(spec: PodSpec) -> Shape:
-    fingerprint = _fingerprint(astuple(spec)[2:])
+    disks = [disk for volume in spec.volumes for disk in volume.disks()]
+    fingerprint = _fingerprint((disks, astuple(spec)[2:]))
     shape = _shapes.get(fingerprint)
     if shape is None:
-        shape = _shapes[fingerprint] = _build(spec)
+        shape = _shapes[fingerprint] = _build(spec, tuple(disks))
     return shape
 
 
-def _build(spec: PodSpec) -> Shape:
+def _build(spec: PodSpec, disks: tuple[Disk, ...]) -> Shape:
     return Shape(
         requests=effective_requests(spec),
         scored_requests=effective_requests(spec, _ASSUMED_FOR_SCORING),
         ports=host_ports(spec),
+        disks=disks,
         node_selector=spec.node_selector,
         node_affinity=spec.affinity.node_affinity.required,
         preferred_nodes=spec.affinity.node_affinity.preferred,

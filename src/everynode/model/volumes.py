@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from everynode.model.disks import AZURE_DISK, CINDER, EBS, GCE_PD
 from everynode.model.quantities import Quantity, amount_of
 from everynode.model.records import NO_LABELS, Json, Key, Kind, Labels, Record, Wire, WireMeta, key_of, reader
 from everynode.model.selectors import NodeSelector, NodeTerm, Requirement, Selector
@@ -13,10 +14,10 @@ _LEGACY_CLASS = "volume.beta.kubernetes.io/storage-class"
 _NO_PROVISIONER = "kubernetes.io/no-provisioner"
 _STORAGE_API = "storage.k8s.io/v1"
 _CSI_SUCCESSORS = {
-    "kubernetes.io/aws-ebs": "ebs.csi.aws.com",
-    "kubernetes.io/gce-pd": "pd.csi.storage.gke.io",
-    "kubernetes.io/azure-disk": "disk.csi.azure.com",
-    "kubernetes.io/cinder": "cinder.csi.openstack.org",
+    "kubernetes.io/aws-ebs": EBS,
+    "kubernetes.io/gce-pd": GCE_PD,
+    "kubernetes.io/azure-disk": AZURE_DISK,
+    "kubernetes.io/cinder": CINDER,
 }
 
 
@@ -269,4 +270,43 @@ STORAGE_CAPACITY = Kind(
     "CSIStorageCapacity", _STORAGE_API, "csistoragecapacities", True, reader(_Capacity, _build_capacity)
 )
 
-VOLUME_KINDS = (VOLUME_CLAIM, VOLUME, STORAGE_CLASS, CSI_NODE, CSI_DRIVER, STORAGE_CAPACITY)
+
+class VolumeAttachment(Record, frozen=True, kw_only=True):
+    node: str
+    volume: str
+
+
+class _AttachedSource(Wire, frozen=True):
+    persistent_volume_name: str = ""
+
+
+class _AttachmentSpec(Wire, frozen=True):
+    node_name: str = ""
+    source: _AttachedSource = _AttachedSource()
+
+
+class _Attachment(Wire, frozen=True):
+    metadata: WireMeta = WireMeta()
+    spec: _AttachmentSpec = _AttachmentSpec()
+
+
+def _build_attachment(wire: _Attachment) -> VolumeAttachment:
+    spec = wire.spec
+    return VolumeAttachment(
+        **wire.metadata.common(), node=spec.node_name, volume=spec.source.persistent_volume_name
+    )
+
+
+VOLUME_ATTACHMENT = Kind(
+    "VolumeAttachment", _STORAGE_API, "volumeattachments", False, reader(_Attachment, _build_attachment)
+)
+
+VOLUME_KINDS = (
+    VOLUME_CLAIM,
+    VOLUME,
+    STORAGE_CLASS,
+    CSI_NODE,
+    CSI_DRIVER,
+    STORAGE_CAPACITY,
+    VOLUME_ATTACHMENT,
+)

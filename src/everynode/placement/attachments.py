@@ -1,41 +1,58 @@
-"""How many volumes a node can attach."""
+"""Which volumes a node can attach beside those that it has."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from everynode.model.disks import Disk, clashing_disks
 from everynode.model.pods import Pod
 from everynode.model.volumes import CSI_NODE, STORAGE_CLASS, VOLUME, VOLUME_CLAIM
+from everynode.placement.misfits import DISK_IN_USE, TOO_MANY_VOLUMES, Misfit
 from everynode.state.cluster import Cluster
-from everynode.state.storage import claim_keys
+from everynode.state.storage import claim_keys, storage_of
 
-Attachments = frozenset[tuple[str, str]]
-"""Distinct volumes, each after its driver."""
+
+class Attachments(NamedTuple):
+    """What some pods need attached. It does not follow the cluster."""
+
+    volumes: frozenset[tuple[str, str]] = frozenset()
+    """Each after its driver."""
+    disks: tuple[Disk, ...] = ()
 
 
 class Attached(NamedTuple):
-    """One node's volumes, and its limit for each driver that has one. It does not follow the cluster."""
+    """One node's attachments, and its limit for each driver that has one."""
 
-    volumes: Attachments
-    limits: Mapping[str, int]
+    present: Attachments = Attachments()
+    limits: Mapping[str, int] = {}
 
-    def overflows(self, wanted: Attachments, beside: Iterable[Attachments] = ()) -> bool:
+    def misfit(self, wanted: Attachments, beside: Iterable[Attachments] = ()) -> Misfit | None:
         """A volume that is there already is never one too many."""
-        attached = self.volumes.union(*beside)
-        counts = Counter(driver for driver, _ in attached | wanted)
-        growing = {driver for driver, _ in wanted - attached}
-        return any(counts[driver] > self.limits[driver] for driver in growing & self.limits.keys())
+        there = (self.present, *beside)
+        if wanted.disks and clashing_disks(wanted.disks, (disk for each in there for disk in each.disks)):
+            return DISK_IN_USE
+        if not self.limits:
+            return None
+        attached = frozenset[tuple[str, str]]().union(*(each.volumes for each in there))
+        counts = Counter(driver for driver, _ in attached | wanted.volumes)
+        growing = {driver for driver, _ in wanted.volumes - attached} & self.limits.keys()
+        return TOO_MANY_VOLUMES if any(counts[driver] > self.limits[driver] for driver in growing) else None
 
 
-def attached_to(cluster: Cluster, node: str, pods: Iterable[Pod]) -> Attached | None:
-    """With these pods on the node. None if it has no known limit."""
+def attached_to(cluster: Cluster, node: str, pods: Iterable[Pod]) -> Attached:
+    """With these pods on the node. A volume counts until it is detached, which can be long after its pod."""
     csi_node = cluster.table(CSI_NODE).get(node)
-    return Attached(attachments_of(cluster, pods), csi_node.limits) if csi_node and csi_node.limits else None
+    if csi_node is None or not csi_node.limits:
+        return Attached(Attachments(disks=_disks_of(pods)))
+    volumes, disks = attachments_of(cluster, list(pods))
+    known = (cluster.table(VOLUME).get(each.volume) for each in storage_of(cluster).attachments(node))
+    volumes |= {(volume.driver, volume.handle) for volume in known if volume is not None}
+    return Attached(Attachments(volumes, disks), csi_node.limits)
 
 
-def attachments_of(cluster: Cluster, pods: Iterable[Pod]) -> Attachments:
-    table = cluster.table
-    found = set()
+def attachments_of(cluster: Cluster, pods: list[Pod]) -> Attachments:
+    table, disks = cluster.table, _disks_of(pods)
+    found = {(disk.driver, disk.name) for disk in disks}
     for key in (key for pod in pods if pod.claims for key in claim_keys(pod)):
         if (claim := table(VOLUME_CLAIM).get(key)) is None:
             continue
@@ -43,4 +60,8 @@ def attachments_of(cluster: Cluster, pods: Iterable[Pod]) -> Attachments:
             found.add((volume.driver, volume.handle))
         elif (storage_class := table(STORAGE_CLASS).get(claim.storage_class)) is not None:
             found.add((storage_class.driver, key))
-    return frozenset(found)
+    return Attachments(frozenset(found), disks)
+
+
+def _disks_of(pods: Iterable[Pod]) -> tuple[Disk, ...]:
+    return tuple(disk for pod in pods for disk in pod.shape.disks)

@@ -53,7 +53,7 @@ class Fit:
         """`nominating` has, by node, the nominations that the watch has yet to show."""
         self.pod = pod
         self.neighbours = Neighbours(census_of(cluster), pod)
-        self.mounts = Mounts(cluster, pod) if pod.claims else None
+        self.mounts = Mounts(cluster, pod) if pod.has_volumes else None
         self._cluster = cluster
         self._nominating = nominating or {}
 

@@ -26,6 +26,7 @@ CLAIM_IN_USE = Misfit(
     "already in-use by another pod",
     True,
 )
+DISK_IN_USE = Misfit("node(s) had no available disk", True)
 TOO_MANY_VOLUMES = Misfit("node(s) exceed max volume count", True)
 VOLUME_ELSEWHERE = Misfit("node(s) didn't match PersistentVolume's node affinity", False)
 VOLUME_ZONE = Misfit("node(s) had no available volume zone", False)

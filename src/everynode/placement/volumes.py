@@ -22,7 +22,6 @@ from everynode.placement.misfits import (
     CLAIM_IN_USE,
     NO_STORAGE,
     NO_VOLUME,
-    TOO_MANY_VOLUMES,
     VOLUME_ELSEWHERE,
     VOLUME_ZONE,
     Misfit,
@@ -60,7 +59,7 @@ class _Unbound(NamedTuple):
 
 
 class Mounts:
-    """One pod's claims as they are now. Only `misfit` and `rivals` read the cluster any further."""
+    """One pod's claims and disks as they are now. Only `misfit` and `rivals` read the cluster any further."""
 
     def __init__(self, cluster: Cluster, pod: Pod) -> None:
         self._cluster = cluster
@@ -73,7 +72,7 @@ class Mounts:
         self.obstacle = next(filter(None, map(self._take_in, claim_keys(pod))), "")
         """What keeps the pod off every node, or empty."""
         self._unbound.sort(key=lambda each: each.claim.size)
-        self.attachments = attachments_of(cluster, (pod,))
+        self.attachments = attachments_of(cluster, [pod])
 
     def misfit(self, node: Node, gone: Collection[Key] = (), beside: Collection[Pod] = ()) -> Misfit | None:
         """Suppose that the pods with the keys in `gone` had left, and `beside` were on the node."""
@@ -83,8 +82,7 @@ class Mounts:
         if any(key not in gone for key in self.rivals(beside)):
             return CLAIM_IN_USE
         staying = (pod for pod in self._storage.mounting(node.name) if pod.key not in gone)
-        attached = attached_to(self._cluster, node.name, chain(staying, beside))
-        return TOO_MANY_VOLUMES if attached and attached.overflows(self.attachments) else None
+        return attached_to(self._cluster, node.name, chain(staying, beside)).misfit(self.attachments)
 
     def rivals(self, beside: Collection[Pod] = ()) -> list[Key]:
         """The other pods, placed or among `beside`, that mount one of its exclusive claims."""

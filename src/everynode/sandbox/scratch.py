@@ -27,6 +27,7 @@ _KINDS = (
     "NodeClaim",
     "Node",
     "CSINode",
+    "VolumeAttachment",
     "PersistentVolumeClaim",
     "PersistentVolume",
     "StorageClass",

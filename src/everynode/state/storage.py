@@ -4,7 +4,14 @@ from collections.abc import Collection
 
 from everynode.model.pods import Pod
 from everynode.model.records import Key, key_of
-from everynode.model.volumes import STORAGE_CAPACITY, VOLUME, StorageCapacity, Volume
+from everynode.model.volumes import (
+    STORAGE_CAPACITY,
+    VOLUME,
+    VOLUME_ATTACHMENT,
+    StorageCapacity,
+    Volume,
+    VolumeAttachment,
+)
 from everynode.state.cluster import Cluster
 from everynode.state.companions import one_per_cluster
 
@@ -22,9 +29,10 @@ class Storage:
         self._unclaimed = cluster.index(VOLUME, lambda each: None if each.claim else each.storage_class)
         self._claimed = cluster.index(VOLUME, lambda each: each.claim or None)
         self._capacities = cluster.index(STORAGE_CAPACITY, lambda each: each.storage_class)
+        self._attachments = cluster.index(VOLUME_ATTACHMENT, lambda each: each.node)
         self._users: dict[Key, set[tuple[Key, str]]] = {}
         self._mounting: dict[str, dict[Key, Pod]] = {}
-        for node in {*cluster.nodes, *(pod.node for pod in cluster.pods.values() if pod.claims)}:
+        for node in {*cluster.nodes, *(pod.node for pod in cluster.pods.values() if pod.has_volumes)}:
             for pod in cluster.load(node).pods.values():
                 self._on_occupant(node, None, pod)
         cluster.occupancy.subscribe(self._on_occupant)
@@ -39,16 +47,19 @@ class Storage:
     def capacities(self, storage_class: str) -> Collection[StorageCapacity]:
         return self._capacities[storage_class]
 
+    def attachments(self, node: str) -> Collection[VolumeAttachment]:
+        return self._attachments[node]
+
     def users(self, claim: Key) -> Collection[tuple[Key, str]]:
         """The placed pods that mount a claim, each with its node."""
         return self._users.get(claim, ())
 
     def mounting(self, node: str) -> Collection[Pod]:
-        """The node's pods that have claims."""
+        """The node's pods that have claims or disks."""
         return self._mounting.get(node, {}).values()
 
     def _on_occupant(self, node: str, old: Pod | None, new: Pod | None) -> None:
-        if old is not None and old.claims and old.key in self._mounting.get(node, ()):
+        if old is not None and old.has_volumes and old.key in self._mounting.get(node, ()):
             del self._mounting[node][old.key]
             if not self._mounting[node]:
                 del self._mounting[node]
@@ -56,7 +67,7 @@ class Storage:
                 self._users[claim].remove((old.key, node))
                 if not self._users[claim]:
                     del self._users[claim]
-        if new is not None and new.claims:
+        if new is not None and new.has_volumes:
             self._mounting.setdefault(node, {})[new.key] = new
             for claim in claim_keys(new):
                 self._users.setdefault(claim, set()).add((new.key, node))

@@ -18,7 +18,7 @@ from tests.support.objects import IMAGE, replicaset
 from tests.support.plane import ALL, condition, eventually
 from tests.support.views import T0, cluster_of, put, record
 from tests.unit.scheduler.builders import DRIVER, budget, priority_class
-from tests.unit.scheduler.generated import APPS, Generator
+from tests.unit.scheduler.generated import APPS, Generator, claims_in
 
 MEEK = ("meek", "less-meek")
 """Priority classes that never preempt, so stock leaves their nominations alone."""
@@ -32,6 +32,7 @@ KINDS = (
     "StorageClass",
     "CSINode",
     "CSIDriver",
+    "VolumeAttachment",
     "CSIStorageCapacity",
     *STORAGE,
     "PodDisruptionBudget",
@@ -116,7 +117,7 @@ def compare_filters(plane, extender, view, manifest):
 def place(plane, view, manifest, expect_node):
     """The node that our scheduler chooses, or None if it finds none."""
     name, namespace = address(plane.create(manifest | {"spec": manifest["spec"] | {"schedulerName": "ours"}}))
-    claims = [each["persistentVolumeClaim"]["claimName"] for each in manifest["spec"].get("volumes", ())]
+    claims = claims_in(manifest["spec"].get("volumes", ()))
 
     def decision():
         pod = plane.get("Pod", name, namespace)

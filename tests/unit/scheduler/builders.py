@@ -1,5 +1,6 @@
 """Builders of the scheduling rules and storage objects that `tests.support.objects` lacks."""
 
+from everynode.model.disks import EBS
 from everynode.model.nodes import HOSTNAME, ZONE
 from tests.support.objects import manifest, node
 
@@ -81,9 +82,28 @@ def bound_pair(name, access="ReadWriteOnce", namespace="default", **volume_optio
     ]
 
 
+def disk(source, name, read_only=False, **more):
+    """A volume that names its disk without a claim."""
+    naming = {
+        "awsElasticBlockStore": {"volumeID": f"vol-{name}"},
+        "gcePersistentDisk": {"pdName": name},
+        "azureDisk": {"diskName": name, "diskURI": f"https://disks.example.test/{name}"},
+        "iscsi": {"iqn": f"iqn.2001-04.test.example:{name}", "targetPortal": "127.0.0.1", "lun": 0},
+        "rbd": {"image": name, "monitors": ["one"]},
+    }
+    return {"name": f"disk-{name}", source: {**naming[source], "readOnly": read_only, **more}}
+
+
 def attach_limit(node_name, count):
-    driver = {"name": DRIVER, "nodeID": node_name, "allocatable": {"count": count}}
-    return manifest(_STORAGE, "CSINode", node_name, spec={"drivers": [driver]})
+    """For the test driver, and for EBS."""
+    drivers = [{"name": name, "nodeID": node_name, "allocatable": {"count": count}} for name in (DRIVER, EBS)]
+    migrated = {"storage.alpha.kubernetes.io/migrated-plugins": "kubernetes.io/aws-ebs"}
+    return manifest(_STORAGE, "CSINode", node_name, annotations=migrated, spec={"drivers": drivers})
+
+
+def attachment(volume_name, node_name):
+    spec = {"attacher": DRIVER, "nodeName": node_name, "source": {"persistentVolumeName": volume_name}}
+    return manifest(_STORAGE, "VolumeAttachment", f"{volume_name}-{node_name}", spec=spec)
 
 
 def reporting_driver():

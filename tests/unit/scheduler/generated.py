@@ -24,6 +24,10 @@ _TOLERATIONS = (
 )
 
 
+def claims_in(volumes):
+    return [each["persistentVolumeClaim"]["claimName"] for each in volumes if "persistentVolumeClaim" in each]
+
+
 class Generator:
     """Claims are in the first namespace. The second is labelled `tier: other`."""
 
@@ -70,6 +74,7 @@ class Generator:
             *(builders.capacity("made", zone, self.pick("1Gi", "9Gi")) for zone in ZONES),
             *(builders.attach_limit(name, self.pick(1, 2)) for name in self.node_names if self.chance(0.6)),
         ]
+        made += [builders.volume("left", "retired"), builders.attachment("left", self.pick(*self.node_names))]
         for n in range(4):
             labels = self.pick({ZONE: "a"}, {ZONE: "a__b"}, {REGION: "north"}, {_OLD_ZONE: "b"})
             place = self.pick({}, {"labels": labels}, {"where": self._node_term()})
@@ -102,15 +107,16 @@ class Generator:
             spec["topologySpreadConstraints"] = [self._spread(key, labels["app"]) for key in keys]
         if self._claims and namespace == self.namespaces[0] and self.chance(0.3):
             spec["volumes"] = builders.mounts(*self.random.sample(self._claims, self.pick(1, 1, 2)))
+        elif self.chance(0.25):
+            source = self.pick("iscsi", "iscsi", "awsElasticBlockStore", "gcePersistentDisk", "rbd")
+            spec["volumes"] = [builders.disk(source, self.pick("x", "x", "y"), self.chance(0.4))]
         return pod(f"p{next(self._serial)}", namespace, labels, **spec)
 
     def resident(self):
         """A pod that is on a node whether or not it belongs there."""
         made = self.pod(nodeName=self.pick(*self.node_names))
         mounted = made["spec"].pop("volumes", ())
-        made["spec"]["volumes"] = [
-            v for v in mounted if v["persistentVolumeClaim"]["claimName"].startswith("bound")
-        ]
+        made["spec"]["volumes"] = [v for v in mounted if all(n.startswith("bound") for n in claims_in([v]))]
         return made
 
     def _sizes(self):

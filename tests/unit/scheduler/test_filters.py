@@ -17,9 +17,11 @@ from tests.unit.scheduler.builders import (
     DRIVER,
     apart,
     attach_limit,
+    attachment,
     bound_pair,
     capacity,
     claim,
+    disk,
     has,
     mounts,
     near,
@@ -216,6 +218,21 @@ AFFINITY = {
 DATA = {"volumes": mounts("data")}
 LOCAL = [storage_class("local"), claim("data", "local", "2Gi")]
 ON_A1 = has(HOSTNAME, "In", "a1")
+DISKS = {
+    "a disk has one writer": (disk("iscsi", "x"), disk("iscsi", "x"), True),
+    "no reader joins it": (disk("gcePersistentDisk", "x"), disk("gcePersistentDisk", "x", True), True),
+    "it joins no reader": (disk("rbd", "x", True), disk("rbd", "x", monitors=["one", "two"]), True),
+    "readers share": (disk("iscsi", "x", True), disk("iscsi", "x", True), False),
+    "but not on EBS": (
+        disk("awsElasticBlockStore", "x", True),
+        disk("awsElasticBlockStore", "x", True),
+        True,
+    ),
+    "Azure disks never clash": (disk("azureDisk", "x"), disk("azureDisk", "x"), False),
+    "another disk": (disk("iscsi", "x"), disk("iscsi", "y"), False),
+    "another Ceph cluster": (disk("rbd", "x"), disk("rbd", "x", monitors=["two"]), False),
+    "another Ceph pool": (disk("rbd", "x"), disk("rbd", "x", pool="other"), False),
+}
 VOLUMES = {
     "node affinity": (
         bound_pair("data", where=has(ZONE, "In", "a")),
@@ -234,6 +251,38 @@ VOLUMES = {
         refused(misfits.TOO_MANY_VOLUMES, "a1"),
     ),
     "attached already": ([*bound_pair("data"), attach_limit("a1", 1), on("a1", **DATA)], DATA, {}),
+    "a volume that has yet to be detached": (
+        [*bound_pair("data"), volume("old"), attachment("old", "a1"), attach_limit("a1", 1)],
+        DATA,
+        refused(misfits.TOO_MANY_VOLUMES, "a1"),
+    ),
+    "unless it is the pod's own": (
+        [*bound_pair("data"), attachment("data", "a1"), attach_limit("a1", 1)],
+        DATA,
+        {},
+    ),
+    "a pod and its attachment count once": (
+        [
+            *bound_pair("data"),
+            *bound_pair("old"),
+            *(on("a1", volumes=mounts("old")), attachment("old", "a1"), attach_limit("a1", 2)),
+        ],
+        DATA,
+        {},
+    ),
+    "inline disks count too": (
+        [on("a1", volumes=[disk("awsElasticBlockStore", "old")]), attach_limit("a1", 1)],
+        {"volumes": [disk("awsElasticBlockStore", "new")]},
+        refused(misfits.TOO_MANY_VOLUMES, "a1"),
+    ),
+    **{
+        name: (
+            [on("a1", volumes=[there])],
+            {"volumes": [wanted]},
+            refused(misfits.DISK_IN_USE, "a1") if clash else {},
+        )
+        for name, (there, wanted, clash) in DISKS.items()
+    },
     "a local volume": (
         [*LOCAL, volume("v", "local", "2Gi", where=ON_A1)],
         DATA,

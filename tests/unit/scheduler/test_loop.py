@@ -8,7 +8,18 @@ from everynode.planners.plan import Outcome, Result
 from everynode.planners.schedule.loop import Fault
 from tests.support.objects import daemonset, node, pinned_to, pod
 from tests.support.views import T0, daemon_pod, put, remove, stored
-from tests.unit.scheduler.builders import DRIVER, bound_pair, claim, mounts, near, storage_class, term, volume
+from tests.unit.scheduler.builders import (
+    DRIVER,
+    attach_limit,
+    attachment,
+    bound_pair,
+    claim,
+    mounts,
+    near,
+    storage_class,
+    term,
+    volume,
+)
 from tests.unit.scheduler.term import Term
 
 N = node("n", cpu="2")
@@ -268,6 +279,14 @@ def test_a_nominee_that_needs_only_some_of_the_lingering_pods_gone_rests_meanwhi
     assert run.does(after=1) == []
     assert run.scheduler.results.total() == tries
     remove(run.cluster, lingering[0])
+    assert run.does(after=1) == BOUND
+
+
+def test_a_pod_is_tried_again_when_a_volume_is_detached():
+    storage = *bound_pair("data"), volume("old"), attach_limit("n", 1), attachment("old", "n")
+    run = Term(N, *storage, pod("p", volumes=mounts("data")))
+    assert run.does()[0].endswith("1 node(s) exceed max volume count.")
+    remove(run.cluster, attachment("old", "n"))
     assert run.does(after=1) == BOUND
 
 

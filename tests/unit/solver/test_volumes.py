@@ -8,7 +8,7 @@ from everynode.planners.solver.snapshot import take_snapshot
 from everynode.planners.solver.solve import solve
 from tests.support.objects import node, pod
 from tests.support.views import T0, cluster_of, stored
-from tests.unit.scheduler.builders import attach_limit, bound_pair, mounts
+from tests.unit.scheduler.builders import attach_limit, bound_pair, disk, mounts
 from tests.unit.solver.builders import bound_pod
 from tests.unit.solver.solving import POOL, TYPES, seated, solved
 
@@ -92,6 +92,14 @@ LIMITS = {
 @pytest.mark.parametrize(("limit", "given", "want"), LIMITS.values(), ids=LIMITS)
 def test_pods_planned_together_keep_within_a_nodes_attach_limit(limit, given, want):
     assert outcome(solved(POOL, *DISKS, node("n", cpu="8"), attach_limit("n", limit), *given)) == want
+
+
+@pytest.mark.parametrize(("read_only", "want"), [(False, [1, 1]), (True, [])], ids=["writers", "readers"])
+def test_pods_that_cannot_share_a_disk_get_a_node_each(read_only, want):
+    spec = {"cpu": "100m", "volumes": [disk("iscsi", "x", read_only)]}
+    solution = solved(POOL, node("n"), bound_pod("old", "n", **spec), pod("a", **spec), pod("b", **spec))
+    assert [len(launch.pods) for launch in solution.launches] == want
+    assert not solution.unplaced
 
 
 def test_volumes_are_judged_as_they_were_when_the_snapshot_was_taken():

@@ -27,7 +27,7 @@ def digest(*parts: object) -> str:
 
 def fingerprint(pod: Pod) -> str:
     """The same for pods that ask the same of a node. It is stored, so a release must not change it."""
-    return _fingerprint(pod.namespace, pod.shape, pod.claims)
+    return _fingerprint(pod.namespace, pod.shape, (*pod.claims, *(disk.name for disk in pod.shape.disks)))
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from everynode.model.nodes import NODE, Node
 from everynode.model.pods import POD, Pod
 from everynode.model.records import Key, Record
-from everynode.model.volumes import VOLUME, VOLUME_CLAIM, Volume
+from everynode.model.volumes import VOLUME, VOLUME_ATTACHMENT, VOLUME_CLAIM, Volume, VolumeAttachment
 from everynode.placement.columns import Columns
 from everynode.placement.filters import FILTER_KINDS
 from everynode.placement.rooms import Rooms
@@ -31,8 +31,9 @@ class Scheduler:
         cluster.occupancy.subscribe(self._on_occupant)
         cluster.subscribe(VOLUME_CLAIM, self._on_claim)
         cluster.subscribe(VOLUME, self._on_volume)
+        cluster.subscribe(VOLUME_ATTACHMENT, self._on_attachment)
         for kind in FILTER_KINDS:
-            if kind not in (VOLUME_CLAIM, VOLUME):
+            if kind not in (VOLUME_CLAIM, VOLUME, VOLUME_ATTACHMENT):
                 cluster.subscribe(kind, lambda _old, _new: self._changed(None, Change.RULES))
 
     def begin(self) -> Loop:
@@ -83,6 +84,10 @@ class Scheduler:
         for volume in filter(None, (old, new)):
             self._storage_changed(volume.claim or None)
         self._changed(None, Change.RULES)
+
+    def _on_attachment(self, old: VolumeAttachment | None, new: VolumeAttachment | None) -> None:
+        if old is not None and new is None:
+            self._changed(old.node, Change.ANY_NODE)
 
     def _storage_changed(self, claim: Key | None) -> None:
         if self.loop is not None and self.loop.binder.storage_changed(claim):

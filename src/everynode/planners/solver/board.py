@@ -31,7 +31,7 @@ class Site:
     ports: Sequence[HostPort]
     """Those that were taken before the plan."""
     open: bool
-    attached: Attached | None = None
+    attached: Attached = field(default_factory=Attached)
     """Before the plan."""
     load: Counter[Group] = field(default_factory=Counter)
 
@@ -40,9 +40,9 @@ class Site:
         pod = group.sample
         if pod.pinned_to not in ("", self.node.name) or fixed_misfit(group, self.node):
             return False
-        if group.mounts and self.attached:
+        if group.mounts:
             planned = (other.mounts.attachments for other in self.load if other.mounts)
-            if self.attached.overflows(group.mounts.attachments, planned):
+            if self.attached.misfit(group.mounts.attachments, planned):
                 return False
         others = (port for other in self.load for port in other.sample.shape.ports)
         return not (pod.shape.ports and clashing_ports(pod.shape.ports, [*self.ports, *others]))

@@ -7,6 +7,7 @@ from functools import cached_property
 from math import inf
 from operator import attrgetter
 
+from everynode.model.disks import clashing_disks
 from everynode.model.nodes import HOSTNAME, ZONE
 from everynode.model.pods import Pod
 from everynode.model.requests import clashing_ports
@@ -83,7 +84,8 @@ def groups_of(snapshot: Snapshot) -> list[Group]:
     # Replicas share their shape and labels objects, so few pods need a closer look.
     replicas = defaultdict[object, list[Pod]](list)
     for pod in snapshot.pods:
-        replicas[pod.shape, pod.namespace, id(pod.labels), pod.pinned_to, pod.claims and pod.name].append(pod)
+        own = pod.has_volumes and pod.name
+        replicas[pod.shape, pod.namespace, id(pod.labels), pod.pinned_to, own].append(pod)
     subjects = _index(snapshot, (pods[0] for pods in replicas.values()))
     labels_of = Sketch(namespaces=snapshot.namespaces).namespace_labels
     alike = defaultdict[tuple[Terms, Mounts | None, frozenset[_Subject], object], list[Pod]](list)
@@ -110,7 +112,10 @@ def _index(snapshot: Snapshot, pods: Iterable[Pod]) -> QueryIndex[_Subject]:
 
 def _keep_apart(groups: Sequence[Group]) -> None:
     matching, by_port = defaultdict[_Subject, list[Group]](list), defaultdict[int, list[Group]](list)
+    by_disk = defaultdict[str, list[Group]](list)
     for group in groups:
+        for disk in group.sample.shape.disks:
+            by_disk[disk.name].append(group)
         for subject in group.subject_to:
             matching[subject].append(group)
         for port in group.sample.shape.ports:
@@ -123,6 +128,10 @@ def _keep_apart(groups: Sequence[Group]) -> None:
             for other in by_port[port.port]
             if clashing_ports(ports, other.sample.shape.ports)
         ]
+        for disk in (disk for disk in group.sample.shape.disks if disk.exclusive):
+            rivals += [
+                other for other in by_disk[disk.name] if clashing_disks((disk,), other.sample.shape.disks)
+            ]
         for terms in (group.terms.repelling, group.terms.spread):
             rivals += [
                 other for term in terms if term.key == HOSTNAME for other in matching[term.query, HOSTNAME]

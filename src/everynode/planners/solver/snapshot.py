@@ -57,8 +57,8 @@ class Host(NamedTuple):
     open: bool
     """Whether it may be given more pods."""
     promised: tuple[Pod, ...] = ()
-    attached: Attached | None = None
-    """None if no limit is known, or no pod to be placed has a volume."""
+    attached: Attached = Attached()
+    """Left empty if no pod to be placed has a volume."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -101,7 +101,7 @@ def take_snapshot(
     wanted = {pod.key: pod for pod in pods if not pod.is_daemon}
     known = cluster.table(NODE_POOL) if pools is None else {pool.name: pool for pool in pools}
     claims = list(cluster.table(NODE_CLAIM).values() if claims is None else claims)
-    mounts = {key: Mounts(cluster, pod) for key, pod in wanted.items() if pod.claims}
+    mounts = {key: Mounts(cluster, pod) for key, pod in wanted.items() if pod.has_volumes}
     hosts, capacities = [], dict[str, list[Resources]]()
     for node, claim in _machines(rooms, catalog, claims):
         if pool := node.labels.get(POOL_LABEL):

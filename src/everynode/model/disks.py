@@ -1,0 +1,68 @@
+"""Disks that a pod names in its own spec, without a claim."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from msgspec import field
+
+from everynode.model.records import Wire
+
+EBS = "ebs.csi.aws.com"
+GCE_PD = "pd.csi.storage.gke.io"
+AZURE_DISK = "disk.csi.azure.com"
+CINDER = "cinder.csi.openstack.org"
+
+
+class Disk(NamedTuple):
+    driver: str
+    """The CSI driver that attaches it, or else its protocol."""
+    name: str
+    exclusive: bool
+    """Whether no other pod on the node may mount it too."""
+
+
+def clashing_disks(wanted: Collection[Disk], mounted: Iterable[Disk]) -> bool:
+    return any(
+        one[:2] == other[:2] and (one.exclusive or other.exclusive) for other in mounted for one in wanted
+    )
+
+
+class _Source(Wire, frozen=True):
+    """The fields of every kind of disk."""
+
+    read_only: bool = False
+    volume_id: str = field(default="", name="volumeID")
+    pd_name: str = ""
+    disk_name: str = ""
+    iqn: str = ""
+    monitors: tuple[str, ...] = ()
+    pool: str = "rbd"
+    image: str = ""
+
+
+class DiskSources(Wire, frozen=True):
+    """A pod's volume has at most one of these."""
+
+    aws_elastic_block_store: _Source | None = None
+    gce_persistent_disk: _Source | None = None
+    azure_disk: _Source | None = None
+    cinder: _Source | None = None
+    iscsi: _Source | None = None
+    rbd: _Source | None = None
+
+    def disks(self) -> tuple[Disk, ...]:
+        if source := self.aws_elastic_block_store:
+            return (Disk(EBS, source.volume_id, True),)
+        if source := self.gce_persistent_disk:
+            return (Disk(GCE_PD, source.pd_name, not source.read_only),)
+        if source := self.azure_disk:
+            return (Disk(AZURE_DISK, source.disk_name, False),)
+        if source := self.cinder:
+            return (Disk(CINDER, source.volume_id, False),)
+        if source := self.iscsi:
+            return (Disk("iscsi", source.iqn, not source.read_only),)
+        if source := self.rbd:
+            # Two pods mean one Ceph cluster if they have any monitor in common.
+            names = (f"{monitor}/{source.pool}/{source.image}" for monitor in source.monitors)
+            return tuple(Disk("rbd", name, not source.read_only) for name in names)
+        return ()
