@@ -17,7 +17,7 @@ from everynode.placement.volumes import Mounts
 from everynode.state.census import census_of
 from everynode.state.cluster import Cluster
 
-__all__ = ["FILTER_KINDS", "Fit", "Misfit", "node_misfit", "unjudged"]
+__all__ = ["FILTER_KINDS", "Fit", "Misfit", "crowded_out", "node_misfit", "unjudged"]
 
 FILTER_KINDS = (NAMESPACE, *VOLUME_KINDS)
 """What the filters read besides nodes and pods."""
@@ -41,6 +41,26 @@ def node_misfit(shape: Shape, node: Node) -> Misfit | None:
     if node.taints and (taints := untolerated(node.taints, shape.tolerations)):
         return Misfit(f"node(s) had untolerated taint {{{taints[0].key}: {taints[0].value}}}", False)
     return None if shape.selects(node.name, node.labels) else NOT_SELECTED
+
+
+def crowded_out(
+    cluster: Cluster, shape: Shape, node: Node, gone: Collection[Key] = (), beside: Collection[Pod] = ()
+) -> list[Misfit]:
+    """The ports and resources that the node lacks, were the pods in `gone` to leave and `beside` to come."""
+    load = cluster.load(node.name)
+    leaving = [load.pods[key].shape for key in gone if key in load.pods]
+    if shape.ports:
+        taken = load.ports + [port for each in beside for port in each.shape.ports]
+        for port in (port for each in leaving for port in each.ports):
+            taken.remove(port)
+        if clashing_ports(shape.ports, taken):
+            return [PORTS_TAKEN]
+    free = {name: node.allocatable.get(name, 0) - load.used.get(name, 0) for name in shape.requests}
+    if leaving or beside:
+        for name in free:
+            free[name] += sum([each.requests.get(name, 0) for each in leaving])
+            free[name] -= sum([each.shape.requests.get(name, 0) for each in beside])
+    return [insufficient(resource) for resource in shortfall(shape.requests, free)]
 
 
 class Fit:
@@ -96,21 +116,8 @@ class Fit:
     def _among(
         self, node: Node, without: Collection[Pod], gone: set[Key], beside: Collection[Pod]
     ) -> list[Misfit]:
-        shape, load = self.pod.shape, self._cluster.load(node.name)
-        leaving = [load.pods[key].shape for key in gone if key in load.pods]
-        if shape.ports:
-            taken = load.ports + [port for each in beside for port in each.shape.ports]
-            for port in (port for each in leaving for port in each.ports):
-                taken.remove(port)
-            if clashing_ports(shape.ports, taken):
-                return [PORTS_TAKEN]
-        free = {name: node.allocatable.get(name, 0) - load.used.get(name, 0) for name in shape.requests}
-        if leaving or beside:
-            for name in free:
-                free[name] += sum([each.requests.get(name, 0) for each in leaving])
-                free[name] -= sum([each.shape.requests.get(name, 0) for each in beside])
-        if short := shortfall(shape.requests, free):
-            return [insufficient(resource) for resource in short]
+        if misfits := crowded_out(self._cluster, self.pod.shape, node, gone, beside):
+            return misfits
         misfit = self.mounts.misfit(node, gone, beside) if self.mounts else None
         misfit = misfit or self.neighbours.misfit(node, without, beside)
         return [misfit] if misfit else []

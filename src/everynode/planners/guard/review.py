@@ -9,10 +9,9 @@ from everynode.model.karpenter import POOL_LABEL
 from everynode.model.nodes import INSTANCE_TYPE, Node
 from everynode.model.pods import Pod
 from everynode.model.quantities import minus, shortfall, total
-from everynode.model.requests import clashing_ports
 from everynode.model.times import Instant
-from everynode.placement.filters import node_misfit
-from everynode.placement.room import Hold, Room
+from everynode.placement.filters import crowded_out, node_misfit
+from everynode.placement.room import Hold
 from everynode.placement.rooms import Rooms
 from everynode.placement.scope import Scope
 from everynode.planners.guard import notices
@@ -86,7 +85,7 @@ class Reviewer:
         """The scheduler may have promised the room that we gave to a daemon. Nobody is exempt from this."""
         if not self._is_fenced(node, now, span):
             return None
-        if not self._overflows(pod, self._rooms.of(node, self._as_occupant(pod, node))):
+        if not self._overflows(pod, node, self._as_occupant(pod, node)):
             return None
         return Refuse(notices.overcommit_refusal(node))
 
@@ -94,7 +93,7 @@ class Reviewer:
         """The pod may be on the node already: a dry run asks after the fact."""
         if pod.is_daemon or not self._scope.covers_node(node):
             return Admit()
-        room = self._believed_room(pod, node, now)
+        room = self._rooms.of(node, self._discounted(pod, node, now))
         holds = [hold for hold in room.holds if self._scope.covers_daemonset(hold.daemon.daemonset)]
         if not holds or not room.holds_broken_by(pod, holds):
             return Admit()
@@ -120,7 +119,7 @@ class Reviewer:
             return False
         if shortfall(pod.shape.requests, node.allocatable):
             return False
-        return self._overflows(pod, self._believed_room(pod, node, now))
+        return self._overflows(pod, node, self._discounted(pod, node, now))
 
     def record(self, pod: Pod, node: Node, verdict: Verdict, now: Instant) -> list[Notice]:
         """Call this right after `judge`, with no `await` between, and never for a dry-run review."""
@@ -163,7 +162,7 @@ class Reviewer:
         return (
             self._is_fenced(node, now, OLDEST_PROMISE)
             and pod.created < self._memory.bound_at[node.name] + FENCE
-            and self._overflows(pod, self._believed_room(pod, node, now))
+            and self._overflows(pod, node, self._discounted(pod, node, now))
         )
 
     def _as_occupant(self, pod: Pod, node: Node) -> list[Pod]:
@@ -171,13 +170,14 @@ class Reviewer:
         occupant = self._cluster.load(node.name).pods.get(pod.key)
         return [occupant] if occupant is not None and occupant.uid == pod.uid else []
 
-    def _believed_room(self, pod: Pod, node: Node, now: Instant) -> Room:
+    def _discounted(self, pod: Pod, node: Node, now: Instant) -> list[Pod]:
+        """The pod's own entry on the node, and the reservations that are no longer believed."""
         without = self._as_occupant(pod, node)
         if self._cluster.ledger:
             for other in self._cluster.load(node.name).pods.values():
                 if not other.node and not self._is_believed(other, node, now):
                     without.append(other)
-        return self._rooms.of(node, without)
+        return without
 
     def _is_believed(self, reserved: Pod, node: Node, now: Instant) -> bool:
         history = self._memory.histories.get(reserved.uid)
@@ -185,13 +185,8 @@ class Reviewer:
             return True  # this process sent that binding itself
         return now - history.first_admitted < BELIEVED and could_have_passed(reserved, node)
 
-    def _overflows(self, pod: Pod, room: Room) -> bool:
-        if shortfall(pod.shape.requests, room.free):
-            return True
-        if not pod.shape.ports:
-            return False
-        others = [other for other in self._cluster.load(room.node.name).pods.values() if other.uid != pod.uid]
-        return bool(clashing_ports(pod.shape.ports, [port for other in others for port in other.shape.ports]))
+    def _overflows(self, pod: Pod, node: Node, without: Sequence[Pod]) -> bool:
+        return bool(crowded_out(self._cluster, pod.shape, node, {each.key for each in without}))
 
     def _other_undersized_nodes(self, pod: Pod, node: Node) -> int:
         return len(self._memory.strikes.get(_launch(pod, node), {}).keys() - {node.uid})
