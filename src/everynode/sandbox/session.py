@@ -72,12 +72,18 @@ def run_command(sandbox: Sandbox, command: Sequence[str]) -> int:
     # To read the terminal, it must stay in our process group. Otherwise it gets its own, through
     # which its descendants can be reached too.
     shares_terminal = _in_foreground()
-    try:
-        child = subprocess.Popen(
-            command, env={**os.environ, **sandbox.environment()}, process_group=None if shares_terminal else 0
-        )
-    except OSError as error:
-        raise CannotRun(f"cannot run {command[0]}: {error.strerror}") from None
+    environment, group = {**os.environ, **sandbox.environment()}, None if shares_terminal else 0
+    # The command can be running, and be sent Ctrl-C, before `Popen` has returned.
+    early: list[int] = []
+    with _handling_stop_signals(lambda number, _: early.append(number)):
+        try:
+            child = subprocess.Popen(command, env=environment, process_group=group)
+        except OSError as error:
+            raise CannotRun(f"cannot run {command[0]}: {error.strerror}") from None
+        return _attend(sandbox, child, shares_terminal, early)
+
+
+def _attend(sandbox: Sandbox, child: subprocess.Popen[bytes], shares_terminal: bool, early: list[int]) -> int:
     target = child.pid if shares_terminal else -child.pid
     sandbox.group.also_reap(target)
     give_up = math.inf
@@ -96,6 +102,8 @@ def run_command(sandbox: Sandbox, command: Sequence[str]) -> int:
 
     try:
         with _handling_stop_signals(pass_on):
+            for number in early:
+                pass_on(number, None)
             while child.returncode is None and time.monotonic() < give_up:
                 sandbox.group.check()
                 with contextlib.suppress(subprocess.TimeoutExpired):
