@@ -78,7 +78,7 @@ def count_pods_that_are_not_available(patch):
 
 
 def ignore_terminating_pods(patch):
-    patch.setattr(sizes, "_has_pods", lambda cluster, each: each.replicas or each.counts.replicas)
+    patch.setattr(sizes, "has_pods", lambda cluster, each: each.replicas or each.counts.replicas)
 
 
 def never_finish(patch):

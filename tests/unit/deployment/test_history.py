@@ -10,8 +10,8 @@ from everynode.planners.deployment.rollout import fingerprint
 from everynode.planners.plan import Create, Outcome, Result
 from everynode.state.cluster import Cluster
 from tests.support.objects import container, deployment
-from tests.support.views import T0, put, record, stored
-from tests.unit.deployment.scenes import KEY, NOW, rollout_of, rs, status_in, web
+from tests.support.views import T0, cluster_of, put, record, stored
+from tests.unit.deployment.scenes import KEY, NOW, RECREATE, pod_of, rollout_of, rs, status_in, web
 
 
 def volume(**source):
@@ -70,13 +70,28 @@ PRUNING = {
         [rs("old", 0, pods=1), rs("older", 1)],
         [],
     ),
-    "or one that is behind": (web(revisionHistoryLimit=0, paused=True), [rs("old", 0, observed=False)], []),
+    "a terminating pod keeps the set of a Recreate": (
+        web(strategy=RECREATE, revisionHistoryLimit=0, paused=True),
+        [*EMPTY, pod_of(EMPTY[0], deleted=NOW)],
+        ["old"],
+    ),
+    "but of no other": (
+        web(revisionHistoryLimit=0, paused=True),
+        [*EMPTY, pod_of(EMPTY[0], deleted=NOW)],
+        ["old", "older"],
+    ),
+    "never one that is behind": (
+        web(revisionHistoryLimit=0, paused=True),
+        [rs("old", 0, observed=False)],
+        [],
+    ),
 }
 
 
 @pytest.mark.parametrize(("owner", "sets", "want"), PRUNING.values(), ids=PRUNING)
 def test_pruning(owner, sets, want):
-    assert [delete.target.name for delete in prunings(rollout_of(owner, *sets))] == want
+    deletes = prunings(cluster_of(owner, *sets), rollout_of(owner, *sets))
+    assert [delete.target.name for delete in deletes] == want
 
 
 def planner_for(*manifests):

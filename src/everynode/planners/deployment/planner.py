@@ -62,7 +62,7 @@ class DeploymentPlanner(ParentPlanner[Deployment, ReplicaSet]):
             for each in rollout.sets
             if (patch := update_set(rollout, each, sizes.resized.get(each.name)))
         ]
-        yield from updates or prunings(rollout)
+        yield from updates or prunings(self._cluster, rollout)
 
     def _in_steps(self, writes: Sequence[Write]) -> list[Sequence[Action]]:
         """One set may grow into the room that another gives up, so growth comes second."""

@@ -56,14 +56,14 @@ def _roll(rollout: Rollout) -> Sizes:
 
 
 def _recreate(cluster: Cluster, rollout: Rollout) -> Sizes:
-    if any(_has_pods(cluster, each) for each in rollout.old):
+    if any(has_pods(cluster, each) for each in rollout.old):
         return _changes(rollout, {each.name: 0 for each in rollout.old})
     if rollout.current is None:
         return Sizes(new=rollout.deployment.replicas)
     return _changes(rollout, {rollout.current.name: rollout.deployment.replicas})
 
 
-def _has_pods(cluster: Cluster, replicaset: ReplicaSet) -> bool:
+def has_pods(cluster: Cluster, replicaset: ReplicaSet) -> bool:
     """Whether any pod of it runs, if only to shut down, or may yet appear."""
     return (
         bool(replicaset.replicas or replicaset.counts.replicas)
@@ -86,7 +86,7 @@ def _scale(cluster: Cluster, rollout: Rollout) -> Sizes:
         chosen = current or max(rollout.sets, key=lambda each: (each.revision, each.created), default=None)
         if chosen is None or (
             deployment.recreate
-            and any(_has_pods(cluster, each) for each in rollout.sets if each is not chosen)
+            and any(has_pods(cluster, each) for each in rollout.sets if each is not chosen)
         ):
             return Sizes()
         return _changes(rollout, {chosen.name: deployment.replicas})
