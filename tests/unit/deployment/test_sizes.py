@@ -79,6 +79,10 @@ CASES = {
         [web(3), rs("old", 2, sized_for=(5, 7)), rs("new", 3, sized_for=(3, 4))],
         {"old": 0},
     ),
+    "a rollback does not count on a pod that is being deleted": (
+        [web(1, rolling(0, 1)), rs("old", 1), rs("new", 0, 1, pods=1)],
+        {"new": 1},
+    ),
     "a pause creates nothing": ([web(3, paused=True)], {}),
     "but scales": ([web(3, paused=True), rs("old", 1)], {"old": 3}),
     "from zero, the latest revision": ([web(3, paused=True), rs("older", 0), rs("old", 0)], {"old": 3}),

@@ -45,7 +45,8 @@ def _roll(rollout: Rollout) -> Sizes:
 
     sizes = {each.name: each.replicas for each in old}
     available = {each.name: min(available_in(each), each.replicas) for each in old}
-    removable = sum(sizes.values()) + min(available_in(current), size) - deployment.floor
+    # Pods beyond a set's present size are being deleted, even if it is about to grow again.
+    removable = sum(sizes.values()) + min(available_in(current), current.replicas, size) - deployment.floor
     # Pods that serve nobody go first.
     for keep in (available, {}):
         for name in sizes:
