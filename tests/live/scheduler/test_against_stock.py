@@ -1,10 +1,11 @@
 """On generated clusters, our filters, scores and victims are those of the real kube-scheduler."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
 
+from everynode.model.requests import clashing_ports
 from everynode.model.times import format_instant
 from everynode.model.volumes import SELECTED_NODE
 from everynode.placement.columns import Columns
@@ -22,8 +23,8 @@ from tests.unit.scheduler.generated import APPS, Generator, claims_in
 
 MEEK = ("meek", "less-meek")
 """Priority classes that never preempt, so stock leaves their nominations alone."""
-ROUNDING = 10
-"""Stock drops the fractions of its scores, which run to 100, before it applies their weights."""
+ROUNDING = 12
+"""The sum of the weights. Stock's scores run to 100, and lose their fractions before they are weighed."""
 STORAGE = ("PersistentVolume", "PersistentVolumeClaim")
 KINDS = (
     "Namespace",
@@ -55,7 +56,8 @@ def module_plane(start_plane):
 
 
 def generator_for(plane, seed, nodes):
-    return Generator(seed, nodes, (plane.namespace, plane.new_namespace(labels={"tier": "other"})))
+    namespaces = plane.namespace, plane.new_namespace(labels={"tier": "other"})
+    return Generator(seed, nodes, namespaces, dated=int(plane.request("GET", "/version")["minor"]) < 34)
 
 
 def view_of(plane):
@@ -216,8 +218,13 @@ def crowd(plane, generator):
     """Running pods of three priorities, no two started at once, and budgets over two of their apps."""
     plane.create_all(map(generator.node, generator.node_names))
     plane.create_all(priority_class(f"rank-{value}", value) for value in range(4))
+    taken = defaultdict(list)
     for serial, node_name in enumerate(generator.node_names * 4):
         resident = generator.pod(nodeName=node_name, priorityClassName=f"rank-{generator.pick(0, 1, 2)}")
+        # No kubelet runs two pods on one port, and stock takes that port for free once either has gone.
+        if clashing_ports(ports := record(resident).shape.ports, taken[node_name]):
+            continue
+        taken[node_name] += ports
         name, namespace = address(plane.create(resident))
         status = {"phase": "Running", "startTime": format_instant(T0 + serial * 37 % 101)}
         plane.patch("Pod", name, {"status": status}, namespace, "status")

@@ -31,7 +31,9 @@ def claims_in(volumes):
 class Generator:
     """Claims are in the first namespace. The second is labelled `tier: other`."""
 
-    def __init__(self, seed, nodes=8, namespaces=("default", "other")):
+    def __init__(self, seed, nodes=8, namespaces=("default", "other"), dated=False):
+        """`dated` leaves out what the kube-scheduler of 1.31 judges otherwise than that of 1.34."""
+        self._dated = dated
         self.random = random.Random(seed)
         self.node_names = [f"n{number}" for number in range(nodes)]
         self.namespaces = namespaces
@@ -74,7 +76,11 @@ class Generator:
             *(builders.capacity("made", zone, self.pick("1Gi", "9Gi")) for zone in ZONES),
             *(builders.attach_limit(name, self.pick(1, 2)) for name in self.node_names if self.chance(0.6)),
         ]
-        made += [builders.volume("left", "retired"), builders.attachment("left", self.pick(*self.node_names))]
+        if not self._dated:
+            made += [
+                builders.volume("left", "retired"),
+                builders.attachment("left", self.pick(*self.node_names)),
+            ]
         for n in range(4):
             labels = self.pick({ZONE: "a"}, {ZONE: "a__b"}, {REGION: "north"}, {_OLD_ZONE: "b"})
             place = self.pick({}, {"labels": labels}, {"where": self._node_term()})
@@ -120,14 +126,16 @@ class Generator:
         return made
 
     def _sizes(self):
-        main = container(cpu=self.pick(None, "50m", "100m", "600m"), memory=self.pick(None, "64Mi", "1Gi"))
+        cpu, least = self.pick(None, "50m", "100m", "600m"), "1Mi" if self._dated else None
+        main = container(cpu=cpu, memory=self.pick(least, "64Mi", "1Gi"))
         if self.chance(0.08):
             main["resources"]["limits"] = {GPU: "1"}
         elif self.chance(0.08):
             main["resources"]["requests"]["ephemeral-storage"] = "6Gi"
         elif self.chance(0.05):
             main["resources"]["limits"] = {"hugepages-2Mi": "6Mi", "memory": "1Gi"}
-        sidecar = container("sidecar", cpu="200m", restartPolicy="Always", host_port=self.pick(None, 82))
+        sidecar_port = None if self._dated else self.pick(None, 82)
+        sidecar = container("sidecar", cpu="200m", restartPolicy="Always", host_port=sidecar_port)
         first = [sidecar, container("setup", cpu="700m", host_port=self.pick(None, 83))]
         self.random.shuffle(first)
         spec = {"containers": [main], "initContainers": first if self.chance(0.1) else []}
@@ -136,7 +144,7 @@ class Generator:
             main["ports"] = [port | self.pick({}, {"hostIP": "127.0.0.1"}, {"hostIP": "127.0.0.2"})]
         elif self.chance(0.08):
             main["ports"], spec["hostNetwork"] = [{"containerPort": self.pick(80, 81)}], True
-        if self.chance(0.06):
+        if self.chance(0.06) and not self._dated:
             spec["resources"] = {"requests": {"cpu": "1100m"}}
         return spec
 
