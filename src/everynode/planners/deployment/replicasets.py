@@ -15,7 +15,7 @@ from everynode.model.deployments import (
 )
 from everynode.model.records import Json
 from everynode.planners.children import short_hash
-from everynode.planners.deployment.rollout import Rollout, fingerprint, is_observed
+from everynode.planners.deployment.rollout import Rollout, fingerprint, is_emptied
 from everynode.planners.deployment.sizes import has_pods
 from everynode.planners.ownership import owner_reference
 from everynode.planners.plan import Create, Delete, Notice, Patch
@@ -109,11 +109,8 @@ def prunings(cluster: Cluster, rollout: Rollout) -> list[Delete]:
     return [
         Delete(REPLICASET, each, unchanged=True, why="it is beyond revisionHistoryLimit")
         for each in history[: max(0, len(history) - deployment.history_limit)]
-        if not each.replicas
-        and not each.counts.replicas
-        and is_observed(each)
         # A Recreate knows of terminating pods only through their set, which must therefore outlast them.
-        and not (deployment.recreate and has_pods(cluster, each))
+        if (not has_pods(cluster, each) if deployment.recreate else is_emptied(each))
     ]
 
 

@@ -55,6 +55,11 @@ def _amount(quantity: object) -> str:
         return str(quantity)
 
 
+def is_emptied(replicaset: ReplicaSet) -> bool:
+    """It wants no pod and counts none. Terminating pods may remain."""
+    return not replicaset.replicas and not replicaset.counts.replicas and is_observed(replicaset)
+
+
 def is_observed(workload: Workload) -> bool:
     """Whether its status describes its present spec."""
     return workload.observed_generation >= workload.generation

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from everynode.model.deployments import DESIRED_REPLICAS, MAX_REPLICAS, ReplicaSet, number_in
 from everynode.model.pods import POD
-from everynode.planners.deployment.rollout import Rollout, available_in, is_observed
+from everynode.planners.deployment.rollout import Rollout, available_in, is_emptied, is_observed
 from everynode.state.cluster import Cluster
 
 
@@ -66,11 +66,7 @@ def _recreate(cluster: Cluster, rollout: Rollout) -> Sizes:
 
 def has_pods(cluster: Cluster, replicaset: ReplicaSet) -> bool:
     """Whether any pod of it runs, if only to shut down, or may yet appear."""
-    return (
-        bool(replicaset.replicas or replicaset.counts.replicas)
-        or not is_observed(replicaset)
-        or any(not pod.terminal for pod in cluster.owned_by(POD, replicaset))
-    )
+    return not is_emptied(replicaset) or any(not pod.terminal for pod in cluster.owned_by(POD, replicaset))
 
 
 def _changes(rollout: Rollout, sizes: dict[str, int]) -> Sizes:
