@@ -24,13 +24,13 @@ _NODES_NAMED = 3
 
 @dataclass(slots=True)
 class _MissingTimes:
-    """For how long nodes have lacked one generation of a DaemonSet."""
+    """For one generation of a DaemonSet, how long each node has lacked its pod."""
 
     generation: int
     recent: dict[str, Instant] = field(default_factory=dict)
-    """The nodes that still have time, each with when it began to lack the daemon, oldest first."""
+    """The nodes that have lacked the pod for less than `--missing-after`, and since when, oldest first."""
     overdue: dict[Cause, set[str]] = field(default_factory=dict)
-    """The nodes whose time is up, by cause."""
+    """The nodes that have lacked the pod for longer, by cause."""
 
     def remove_overdue(self, node: str) -> bool:
         """Remove the node from `overdue`, and return whether it was there."""
@@ -59,7 +59,7 @@ class DaemonHealth:
         self._cluster.subscribe(DAEMONSET, self._on_daemonset)
 
     def start_over(self) -> None:
-        """Forget an earlier term's clocks, so that a condition which another leader has raised is kept."""
+        """Drop the timers on becoming the leader. They are rebuilt from the DaemonSets' conditions."""
         self._times.clear()
         for key in self._cluster.daemonsets:
             self._wake(key)
@@ -107,7 +107,7 @@ class DaemonHealth:
         return raised(daemonset, DAEMONS_MISSING, _reason(groups[0][0]), message, now)
 
     def _refresh(self, daemonset: DaemonSet, now: Instant) -> _MissingTimes:
-        """Start and stop the clocks of the nodes that changed, and move those whose time is up."""
+        """Start and stop the timers of the nodes that changed, and move the expired ones to `overdue`."""
         changed: Iterable[str] = self._tracker.refresh(daemonset, now)
         missing = self._tracker.missing(daemonset.key)
         times = self._times.get(daemonset.key)
@@ -132,7 +132,7 @@ class DaemonHealth:
     def _times_after_restart(
         self, daemonset: DaemonSet, missing: Iterable[str], now: Instant
     ) -> dict[str, Instant]:
-        """Backdate the clocks if DaemonsMissing is already set, so that a restart does not clear it."""
+        """Backdate the timers if DaemonsMissing is already set, so that a restart does not clear it."""
         condition = daemonset.condition(DAEMONS_MISSING)
         if condition is None or not condition.holds or daemonset.observed_generation != daemonset.generation:
             return {}

@@ -22,30 +22,32 @@ _QUANTITIES = {"sizeLimit", "divisor"}
 # Other empty objects have a meaning: `emptyDir: {}` is a volume, and `labelSelector: {}` selects everything.
 _SAME_AS_ABSENT_IF_EMPTY = _TEXT_MAPS | _QUANTITY_MAPS | {"metadata", "resources"}
 
-_fingerprints: WeakKeyDictionary[Template, str] = WeakKeyDictionary()
+_comparison_hashes: WeakKeyDictionary[Template, str] = WeakKeyDictionary()
 _digests: WeakKeyDictionary[Template, bytes] = WeakKeyDictionary()
 
 
-def fingerprint(template: Template) -> str:
+def comparison_hash(template: Template) -> str:
     """Return a hash that is equal for two templates if the stock controller considers them equal.
 
     The `pod-template-hash` label is ignored, so it does not matter which controller created a ReplicaSet.
     """
-    known = _fingerprints.get(template)
+    known = _comparison_hashes.get(template)
     if known is None:
-        known = _fingerprints[template] = short_hash(canonical_json(_normalized(_unhashed(template))), 40)
+        known = _comparison_hashes[template] = short_hash(
+            canonical_json(_normalized(_unhashed(template))), 40
+        )
     return known
 
 
 def _is_same(one: Template, other: Template) -> bool:
-    """Return whether two templates have the same fingerprint.
+    """Return whether two templates have the same comparison hash.
 
-    Fingerprints are slow to work out, and `check` needs each only once. A current ReplicaSet usually has an
-    exact copy of the template, and an old one another image, so they are seldom needed.
+    A comparison hash is slow to compute, so two cheaper tests come first. An old ReplicaSet usually has a
+    different image, and the current one usually has an exact copy of the template.
     """
     if one.requirements.images != other.requirements.images:
         return False
-    return _digest(one) == _digest(other) or fingerprint(one) == fingerprint(other)
+    return _digest(one) == _digest(other) or comparison_hash(one) == comparison_hash(other)
 
 
 def _digest(template: Template) -> bytes:

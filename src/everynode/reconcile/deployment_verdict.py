@@ -60,8 +60,9 @@ class Progress:
     updated: int
     ready: int
     available: int
-    """These three count the pods of the current ReplicaSet only."""
+    """Like `updated` and `ready`, it counts only the pods of the current ReplicaSet."""
     old: int
+    """The pods of all the other ReplicaSets."""
 
     @classmethod
     def of(cls, rollout: Rollout) -> "Progress":

@@ -33,7 +33,7 @@ class Pending:
     """The object for which the write was planned, as it was at that time."""
     action: Write
     slot: str
-    """A label by which the planner groups its writes."""
+    """A label by which the planner finds related writes again, such as a node's name or `STATUS_SLOT`."""
     expires: Instant
     resend_at: Instant | None = None
     resends: int = 0

@@ -20,7 +20,7 @@ from everynode.reconcile.expectations import Expectations, Pending, Write
 from everynode.reconcile.write_backoff import WriteBackoff, refusal_text
 
 STATUS_SLOT = "/status"
-"""The slot under which a status write is expected. The slash keeps it distinct from any node's name."""
+"""The `Pending.slot` of a status write. The slash keeps it distinct from any node's name."""
 
 _STATUS_INTERVAL = 0.5
 """The least time between two status writes that only report routine progress."""
@@ -68,7 +68,10 @@ class WorkloadPlanner(ABC, Generic[W, S]):
         child_kinds: Iterable[Kind[Object]],
         policy_kinds: Iterable[Kind[Object]],
     ) -> None:
-        """A change to one of `policy_kinds`, such as a ResourceQuota, cuts a refused create's back-off."""
+        """`policy_kinds` are kinds such as ResourceQuota.
+
+        A change to one shortens the back-off of creates.
+        """
         self._cluster, self._wake, self._kind = cluster, wake, kind
         self._workloads = cluster.table(kind)
         self._by_namespace = cluster.index(kind, lambda workload: workload.namespace)

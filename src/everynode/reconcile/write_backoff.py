@@ -29,7 +29,7 @@ def refusal_text(outcome: Outcome) -> str | None:
 
 @dataclass(slots=True)
 class WriteBackoff:
-    """One back-off for several of a workload's writes, which the API server would all refuse alike."""
+    """A back-off that several of a workload's writes share, since all would be refused for one reason."""
 
     refused: Action | None = None
     """The last write that was refused, until the back-off is cleared."""

@@ -41,7 +41,7 @@ from everynode.runtime.reconcile import Reconciler
 from everynode.runtime.trust_warning import warn_if_all_trusted
 
 _DEBOUNCE = 0.25
-"""A pool is reconciled this many seconds after a change, so that one pass over its nodes serves many."""
+"""The seconds from a change until its pool is reconciled, so that one pass handles many changes."""
 
 
 class Provisioner(Component):
@@ -124,7 +124,7 @@ class Provisioner(Component):
         )
 
     def _record_outcomes(self, outcomes: Sequence[Outcome]) -> None:
-        """Take in the results of a provisioning or disruption pass."""
+        """Record the outcomes of a provisioning or disruption pass."""
         now = self.context.now()
         self._disruption.record_outcomes(outcomes, now)
         self._metrics.count(outcomes)
@@ -160,7 +160,7 @@ class Provisioner(Component):
             self._enqueue(pool)
 
     def _enqueue(self, pool: str) -> None:
-        # Nothing drains a follower's queues. `lead` queues every pool.
+        # Only the leader has workers for the queue. `lead` queues every pool when this replica takes over.
         if self.context.leadership.leading:
             self._pool_updates.queue.add_after(pool, _DEBOUNCE)
 

@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 class PassRunner:
-    """Plans against a private copy of the cache. The event loop only copies the tables of references."""
+    """Plans on a thread, against a private copy of the cache.
+
+    The copy shares the cache's immutable objects.
+    """
 
     def __init__(
         self,
@@ -30,7 +33,8 @@ class PassRunner:
         self._source, self._kinds = state.cluster, kinds
         self._executor, self._record_outcomes = executor, record_outcomes
         self._copy = state.for_store(Store())
-        # A thread goes on planning when its term is cancelled, and can then overlap with the next term's.
+        # A planning thread cannot be cancelled. If we lose the Lease and regain it, the old one may still be
+        # running.
         self._copy_in_use = threading.Lock()
 
     async def plan(self, planner: Callable[[ClusterState], T]) -> T:

@@ -35,9 +35,10 @@ async def empty_list(client: Client, config_map: Json) -> None:
 
 
 async def until_released(client: Client) -> None:
-    """Wait until the policy holds no DaemonSet back.
+    """Wait until the admission policy no longer denies the stock controller's deletions for any DaemonSet.
 
-    The write that removes a DaemonSet's state wakes the stock controller, so it must come after that.
+    Call this before removing a DaemonSet's rollout state. That write wakes the stock controller, whose
+    deletions must be allowed by then.
     """
     for _ in range(_ATTEMPTS):
         cluster = Store()

@@ -73,7 +73,11 @@ class RolloutCommands:
         return True
 
     async def resume(self, timeout: float | None) -> bool:
-        """End a pause, or else retry a halt. One command never does both, since the halt may be news."""
+        """End a pause or, if there is none, retry a halted rollout.
+
+        One command never does both, because the user may not know that the rollout halted while it was
+        paused.
+        """
         daemonset = await self._read()
         if is_paused(daemonset):
             await self._annotate(daemonset, {ROLLOUT_PAUSED: None})
@@ -154,11 +158,12 @@ class RolloutCommands:
             shown = lines
             if self._phase is not RolloutPhase.UNFINISHED or began >= deadline:
                 return
-            # On a large cluster, judging takes at most a quarter of the time, so that the watches keep up.
+            # Sleep three times as long as `status_lines` took, so that the watches can keep up on a large
+            # cluster.
             await asyncio.sleep(max(_POLL, 3 * (time.monotonic() - began)))
 
     async def _request(self, daemonset: DaemonSet, verb: str, timeout: float | None, done: str) -> bool:
-        """Ask the rollout component to go on, and wait until it has taken the request."""
+        """Write a resume or promote request to the DaemonSet, and wait until the component has handled it."""
         state = self._state_of(daemonset)
         if state.halt_reason == INVALID_ANNOTATION:
             raise CannotRun(f"correct the annotation first: {state.halt_message}")

@@ -18,7 +18,7 @@ from everynode.runtime.component import Component, Context
 from everynode.runtime.reconcile import Reconciler
 
 _COALESCE = 0.05
-"""A plan looks at every node of the DaemonSet, so the changes of this many seconds are taken together."""
+"""The delay before a plan, in seconds. A plan visits every node, so changes are handled in batches."""
 
 
 class RolloutController(Component):
@@ -30,8 +30,9 @@ class RolloutController(Component):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         reservations = context.reservations
-        # Our own DaemonSet controller leaves the deletions to us by itself. The gate subscribes before the
-        # planner, so that it sees a deletion while the planner still knows it for its own.
+        # Our own DaemonSet controller leaves deletions to this component, so only the stock one needs the
+        # policy. The gate must subscribe before the planner does: the planner forgets that a deletion was its
+        # own as soon as it sees the event.
         beside_stock = "daemonset" not in context.settings.components and not context.executor.dry_run
         self._gate = PolicyGate(context, self._wake, self._is_our_deletion) if beside_stock else None
         self._planner = RolloutPlanner(

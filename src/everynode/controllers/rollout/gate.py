@@ -29,12 +29,13 @@ _ATTEMPTS = 10
 SPREAD_SECONDS = 1.0
 """How long the other API servers get to see a change, once one of them has."""
 _FOREIGN_DELETIONS = 3
+"""After this many old pods were deleted by something else, the rollout is reported as not enforced."""
 
 
 async def is_held_back(client: Client, cluster: Store, daemonset: DaemonSet) -> bool | None:
-    """Return whether the policy applies to the DaemonSet now, or None if it has no running pod to try.
+    """Return whether the policy protects the DaemonSet's pods now, or None if none of them is running.
 
-    It asks for a dry-run deletion that the policy denies just as it denies the stock controller's.
+    It sends a dry-run deletion of one pod, which the policy denies just as it denies the stock controller's.
     """
     options = {"dryRun": ["All"], "gracePeriodSeconds": policy.PROBE_GRACE_PERIOD}
     pods = (pod for pod in cluster.owned_by(POD, daemonset) if pod.phase == "Running" and pod.active)
@@ -53,7 +54,8 @@ async def is_held_back(client: Client, cluster: Store, daemonset: DaemonSet) -> 
 class PolicyGate:
     """Lists the staged DaemonSets in the admission policy's ConfigMap, and checks that it is enforced.
 
-    `wake` is told each DaemonSet whose enforcement has changed, and `is_ours` knows our own deletions.
+    `wake(key)` is called when a DaemonSet's enforcement may have changed. `is_ours(pod)` says whether the
+    rollout planner deleted the pod.
     """
 
     def __init__(self, context: Context, wake: Callable[[Key], None], is_ours: Callable[[Pod], bool]) -> None:
@@ -68,15 +70,16 @@ class PolicyGate:
         self._changed = asyncio.Event()
         self._problem = ""
         self._foreign_deletions: Counter[tuple[str, str]] = Counter()
-        """By DaemonSet UID and revision."""
+        """How many old pods something else has deleted, by DaemonSet UID and revision."""
         context.cluster.subscribe(DAEMONSET, self._on_daemonset)
         context.cluster.subscribe(POD, self._on_pod)
 
     def is_changing(self, daemonset: DaemonSet) -> bool:
-        """Return True until the policy has followed a DaemonSet's opting in or out. Its plan must wait.
+        """Return True if the policy does not yet reflect that the DaemonSet has opted in or out.
 
-        A stored state tells users that the DaemonSet is protected. The write that removes the state wakes
-        the stock controller, which helps only if its deletions are allowed by then.
+        Its plan must wait until then. After opting in, the stored state tells users that the DaemonSet is
+        protected. After opting out, removing the state wakes the stock controller, whose deletions must be
+        allowed by then.
         """
         if self._checked is None:
             return True
@@ -101,12 +104,12 @@ class PolicyGate:
         return self._problem
 
     async def run(self) -> None:
-        """Keep the policy in place for one term."""
+        """Keep the policy in place for as long as this replica leads."""
         failures, self._checked = 0, None
         while True:
             await self._context.executor.until_acting()
             self._changed.clear()
-            # Those that our own controller ran last are listed too, since stock may have taken them back.
+            # Include DaemonSets that our own controller wrote last, since the stock one may have taken over.
             staged = [each for each in self._cluster.daemonsets.values() if waves_of(each)]
             problem = await self._reconcile(staged)
             failures = failures + 1 if problem else 0
@@ -134,7 +137,7 @@ class PolicyGate:
             return f"the admission policy {self._name} could not be set up or checked: {error}"
 
     async def _get_or_create(self, path: str, manifest: Json) -> Json:
-        """Return the object. The chart makes it, and otherwise we do."""
+        """Return the object, and create it first if the chart has not."""
         try:
             found = await self._client.request("GET", f"{path}/{self._name}")
         except ApiError as error:
@@ -159,7 +162,10 @@ class PolicyGate:
             await self._client.request("PATCH", f"{self._config_maps}/{self._name}", patch, None, MERGE_PATCH)
 
     async def _release(self, uids: set[str]) -> str:
-        """Forget these unlisted DaemonSets once the policy has let them go. Say so if it has not."""
+        """Forget these DaemonSets once the policy no longer applies to them.
+
+        Return a problem if it still does.
+        """
         leaving = [each for each in self._cluster.daemonsets.values() if each.uid in uids]
         for daemonset in leaving:
             if await is_held_back(self._client, self._cluster, daemonset):
@@ -193,7 +199,7 @@ class PolicyGate:
         return ""
 
     def _report(self, problem: str, staged: list[DaemonSet]) -> None:
-        """Take in the result of a check, and wake the DaemonSets that have waited for it."""
+        """Record the result of a check, send Events for a new problem, and wake every DaemonSet."""
         if problem and problem != self._problem:
             log.error("staged rollouts are not enforced", extra={"why": problem})
         for daemonset in staged if problem else ():

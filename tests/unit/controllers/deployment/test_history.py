@@ -8,7 +8,7 @@ from everynode.controllers.deployment.core.planner import DeploymentPlanner
 from everynode.controllers.deployment.core.replicasets import history_deletions, new_set_name, update_set
 from everynode.model.deployments import REVISION, REVISION_HISTORY
 from everynode.reconcile.actions import Create, Outcome, Result
-from everynode.reconcile.deployment_rollout import fingerprint
+from everynode.reconcile.deployment_rollout import comparison_hash
 from tests.support.objects import container, deployment
 from tests.support.views import T0, cluster_of, put, record, stored
 from tests.unit.controllers.deployment.scenes import (
@@ -45,7 +45,7 @@ TEMPLATES = {
 
 @pytest.mark.parametrize(("one", "other", "equal"), TEMPLATES.values(), ids=TEMPLATES)
 def test_templates_are_compared_by_meaning(one, other, equal):
-    prints = {fingerprint(record(deployment("web", **spec)).template) for spec in (one, other)}
+    prints = {comparison_hash(record(deployment("web", **spec)).template) for spec in (one, other)}
     assert (len(prints) == 1) is equal
 
 

@@ -32,7 +32,7 @@ class NodeStates:
         self.to_update: dict[str, None] = {}
         """Eligible nodes whose old pod is replaced when the budget allows."""
         self.to_update_first: dict[str, None] = {}
-        """Nodes whose old pod is Ready but not yet available, so that they are already among `spent`.
+        """Nodes whose old pod is Ready but not yet available. They already count in `spent`.
 
         They are not in `to_update`. With `maxSurge` there are none.
         """

@@ -8,7 +8,7 @@ from everynode.controllers.daemonset.core.history import RevisionHistory, plan_h
 from everynode.controllers.daemonset.core.node_states import NodeStates
 from everynode.controllers.daemonset.core.pod_diff import MOST_PER_PASS, nodes_to_fill, removals
 from everynode.controllers.daemonset.core.pods import daemon_pod
-from everynode.controllers.daemonset.core.staging import is_being_withdrawn, source_of_pod
+from everynode.controllers.daemonset.core.staging import has_only_misscheduled_pods, revision_for_node
 from everynode.model.daemonsets import (
     CONTROLLER_REVISION,
     DAEMONSET,
@@ -43,7 +43,7 @@ from everynode.reconcile.workload_planner import STATUS_SLOT, WorkloadPlanner, W
 from everynode.reconcile.write_backoff import REFUSAL_KINDS, WriteBackoff
 
 _HISTORY_SLOT = "/history"
-"""The slot under which adoptions and revision writes are expected. A pod write's slot is its node's name."""
+"""The `Pending.slot` of adoptions and revision writes. For a pod write, the slot is its node's name."""
 
 
 @dataclass(slots=True)
@@ -63,8 +63,8 @@ class _DaemonSetState(WorkloadState):
 class DaemonSetPlanner(WorkloadPlanner[DaemonSet, _DaemonSetState]):
     """Each pass adopts orphans, records the template as a revision, changes pods, and writes the status.
 
-    Pods are left alone until the first two are done, because an orphan may be a node's pod, or be the
-    revision which shows that a pod is up to date.
+    No pod is created or deleted until the first two steps are done. An orphaned pod may already serve a node,
+    and an orphaned ControllerRevision may show that a pod is up to date.
     """
 
     def __init__(
@@ -107,6 +107,7 @@ class DaemonSetPlanner(WorkloadPlanner[DaemonSet, _DaemonSetState]):
                     _HISTORY_SLOT,
                     MOST_PER_PASS,
                 )
+            # `_claim` clears `may_claim` if it finds nothing to adopt, and the same pass then goes on.
             if not state.may_claim:
                 history = plan_history(
                     self._cluster, daemonset, lambda hash_: self._by_hash[daemonset.uid, hash_]
@@ -152,7 +153,7 @@ class DaemonSetPlanner(WorkloadPlanner[DaemonSet, _DaemonSetState]):
         return failure_events(DAEMONSET, workload, backoff.refused, backoff.message)
 
     def _awaits(self, daemonset: DaemonSet, slot: str) -> bool:
-        """Return whether the watch has yet to show one of our writes in this slot."""
+        """Return whether a write with this `Pending.slot` has yet to appear in the watch."""
         return any(pending.slot == slot for pending in self._expectations.of(daemonset))
 
     def _adoptions(self, daemonset: DaemonSet) -> list[Patch]:
@@ -190,7 +191,7 @@ class DaemonSetPlanner(WorkloadPlanner[DaemonSet, _DaemonSetState]):
             needing_pod = needing_pod[:1]  # one create is enough to learn whether they are still refused
         creates = []
         for node in needing_pod:
-            source = source_of_pod(
+            source = revision_for_node(
                 self._cluster, daemonset, hash_, state.nodes.staging, self._cluster.nodes[node]
             )
             pod, why = daemon_pod(*source, node), f"node {node} needs a pod of {daemonset.key}"
@@ -209,12 +210,12 @@ class DaemonSetPlanner(WorkloadPlanner[DaemonSet, _DaemonSetState]):
         wanted, wake_at = self._health.conditions(daemonset, state.create_backoff.message, now)
         if self._awaits(daemonset, STATUS_SLOT):
             return None, wake_at
-        # Keep the old observedGeneration while pending writes of an earlier one can still change the counts.
+        # Keep the old observedGeneration while writes for an earlier generation can still change the counts.
         behind = any(
             pending.owner.generation != daemonset.generation for pending in self._expectations.of(daemonset)
         )
         counts, conditions = state.nodes.counts, condition_changes(daemonset, wanted)
-        behind = behind or is_being_withdrawn(daemonset, counts)
+        behind = behind or has_only_misscheduled_pods(daemonset, counts)
         observed = daemonset.observed_generation if behind else daemonset.generation
         if not conditions and observed == daemonset.observed_generation and not history.collided:
             if counts == daemonset.counts:
@@ -257,7 +258,8 @@ class DaemonSetPlanner(WorkloadPlanner[DaemonSet, _DaemonSetState]):
     def _on_revision(self, old: ControllerRevision | None, new: ControllerRevision | None) -> None:
         for revision in filter(None, (old, new)):
             daemonset = self._cluster.owner_of(revision, DAEMONSET)
-            # A duplicate that somebody else adds waits for the next pass, as under the stock controller.
+            # If someone adds a second revision of the current template, merging them waits for the next pass,
+            # as it does in the stock controller.
             if daemonset and (old or revision not in matching_revisions(self._cluster, daemonset)):
                 self._wake(daemonset.key)
         self._wake_adopters(new)

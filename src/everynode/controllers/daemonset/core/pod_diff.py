@@ -11,6 +11,7 @@ from everynode.reconcile.controller_ref import release
 from everynode.reconcile.pod_control import delete_pod
 
 MOST_PER_PASS = 250
+"""The most creates, or deletes, in one pass. The stock controller calls this `BurstReplicas`."""
 
 
 def nodes_to_fill(daemonset: DaemonSet, states: NodeStates) -> list[str]:
@@ -59,8 +60,8 @@ def _update_deletions(daemonset: DaemonSet, states: NodeStates) -> Iterator[tupl
     else:
         _, unavailable = daemonset.update_budgets(desired)
         left = unavailable - states.spent
-        # A pod that is Ready but not yet available may be serving, so these go only as fast as available
-        # pods would. Their nodes count as unavailable already, so that part of the budget is theirs.
+        # An old pod that is Ready but not yet available may be serving, so delete such pods no faster than
+        # available ones. Their nodes already count as unavailable, so add them back to the budget.
         nodes = chain(
             islice(states.to_update_first, max(0, left + len(states.to_update_first))),
             islice(chain(states.to_update, states.to_retire), max(0, left)),

@@ -20,9 +20,12 @@ from everynode.reconcile.daemon_nodes import NodeNeeds
 
 
 class Staging(NamedTuple):
+    """Which nodes of a staged DaemonSet may get the current revision."""
+
     good: str | None
     """The hash of the last good revision, or None if that is the current one."""
     batch: frozenset[str]
+    """The nodes that the `rollout` component is updating now."""
 
     def may_update(self, node: str) -> bool:
         return self.good is None or node in self.batch
@@ -38,7 +41,7 @@ class Staging(NamedTuple):
 
 
 def staging_of(daemonset: DaemonSet, current: UpdateRevision) -> Staging | None:
-    """Return None unless the `rollout` component has taken the DaemonSet on, which its stored state shows."""
+    """Return the DaemonSet's `Staging`, or None if the `rollout` component has stored no state on it."""
     if (state := rollout_state(daemonset)) is None:
         return None
     # A batch that was chosen for an earlier template does not apply to this one.
@@ -46,26 +49,29 @@ def staging_of(daemonset: DaemonSet, current: UpdateRevision) -> Staging | None:
     return Staging(None if state.good in current.hashes else state.good, frozenset(batch))
 
 
-def is_being_withdrawn(daemonset: DaemonSet, counts: DaemonCounts) -> bool:
-    """Return True while a staged DaemonSet that wants no node still has pods.
+def has_only_misscheduled_pods(daemonset: DaemonSet, counts: DaemonCounts) -> bool:
+    """Return True if a staged DaemonSet should run on no node, but still has misscheduled pods.
 
     Its generation must not be reported as observed yet, because kubectl and Helm would take 0 of 0 desired
     pods for a finished rollout. Beside the stock controller, the admission policy has the same rule.
     """
-    has_only_strays = not counts.desired_number_scheduled and counts.number_misscheduled > 0
-    return has_only_strays and rollout_state(daemonset) is not None
+    all_misscheduled = not counts.desired_number_scheduled and counts.number_misscheduled > 0
+    return all_misscheduled and rollout_state(daemonset) is not None
 
 
-def source_of_pod(
+def revision_for_node(
     cluster: Store, daemonset: DaemonSet, hash_: str, staging: Staging | None, node: Node
 ) -> tuple[DaemonSet, str]:
-    """Return the DaemonSet with the template for the node's new pod, and that template's hash."""
+    """Return the DaemonSet to build the node's new pod from, and its revision hash.
+
+    For a node outside a staged rollout's batch, this is a copy with the last good revision's template.
+    """
     if staging is None or staging.good is None or staging.may_update(node.name):
         return daemonset, hash_
     revision = revision_with_hash(cluster, daemonset, staging.good)
     if revision is None or revision.template is None:
         return daemonset, hash_
-    # The template generation would label the pod as up to date.
+    # Drop the template generation, because a pod that is labelled with it counts as up to date.
     annotations = {k: v for k, v in daemonset.annotations.items() if k != TEMPLATE_GENERATION_ANNOTATION}
     good = replace(daemonset, template=revision.template, annotations=annotations)
     return (good, staging.good) if eligibility(good, node) is Eligibility.RUN else (daemonset, hash_)

@@ -20,7 +20,7 @@ from everynode.model.records import Key, key_of
 from everynode.model.templates import template_from
 from everynode.model.times import Instant
 from everynode.reconcile.actions import Action, Create, EventSpec, Outcome, Patch, Result
-from everynode.reconcile.deployment_rollout import Rollout, fingerprint
+from everynode.reconcile.deployment_rollout import Rollout, comparison_hash
 from everynode.reconcile.deployment_verdict import Creation, Progress, Reason, best_progress
 from everynode.reconcile.expectations import Write
 from everynode.reconcile.owner_planner import OwnerPlanner, OwnerState
@@ -40,7 +40,7 @@ class DeploymentPlanner(OwnerPlanner[Deployment, ReplicaSet]):
         The value is the status write that reports it, once that has been planned.
         """
         self._altered: dict[Key, str] = {}
-        """For each Deployment, the fingerprint of a template that admission changed on creation.
+        """For each Deployment, the comparison hash of a template that admission changed on creation.
 
         That ReplicaSet can never match the Deployment, so trying again would create ReplicaSets without end.
         """
@@ -67,8 +67,8 @@ class DeploymentPlanner(OwnerPlanner[Deployment, ReplicaSet]):
             if isinstance(action, Create):
                 created = REPLICASET.decode(outcome.body)
                 self._unannounced[key] = None
-                sent = fingerprint(template_from(msgspec.json.encode(action.body["spec"]["template"])))
-                if fingerprint(created.template) != sent:
+                sent = comparison_hash(template_from(msgspec.json.encode(action.body["spec"]["template"])))
+                if comparison_hash(created.template) != sent:
                     self._altered[key] = sent
             elif action is self._unannounced.get(key):
                 del self._unannounced[key]
@@ -132,7 +132,7 @@ class DeploymentPlanner(OwnerPlanner[Deployment, ReplicaSet]):
         return key_of(deployment.namespace, new_set_name(deployment)) in self._cluster.table(REPLICASET)
 
     def _is_altered(self, deployment: Deployment) -> bool:
-        return self._altered.get(deployment.key) == fingerprint(deployment.template)
+        return self._altered.get(deployment.key) == comparison_hash(deployment.template)
 
     def _on_deployment(self, old: Deployment | None, new: Deployment | None) -> None:
         if old is not None and new is None:

@@ -18,7 +18,7 @@ from everynode.model.deployments import (
 from everynode.model.records import Json
 from everynode.reconcile.actions import Create, Delete, EventSpec, Patch
 from everynode.reconcile.controller_ref import owner_reference
-from everynode.reconcile.deployment_rollout import Rollout, fingerprint, is_emptied
+from everynode.reconcile.deployment_rollout import Rollout, comparison_hash, is_emptied
 from everynode.reconcile.pod_control import short_hash
 
 _NOT_COPIED = {
@@ -34,7 +34,7 @@ _LONGEST_HISTORY = 2000
 
 
 def _template_hash(deployment: Deployment) -> str:
-    return short_hash(f"{fingerprint(deployment.template)} {deployment.collision_count}".encode())
+    return short_hash(f"{comparison_hash(deployment.template)} {deployment.collision_count}".encode())
 
 
 def new_set_name(deployment: Deployment) -> str:

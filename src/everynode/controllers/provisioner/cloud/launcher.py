@@ -26,7 +26,7 @@ class Launcher(Protocol):
     scheme: str
     """The prefix of its provider IDs, such as `aws:///`."""
     deregistration_delay: float
-    """How many seconds a drain gives the cloud's load balancers to let go of a node."""
+    """How many seconds a drain waits for the cloud's load balancers to deregister a node."""
 
     async def launch(
         self, claim: NodeClaim, choices: Sequence[Labels], on_no_capacity: OnNoCapacity

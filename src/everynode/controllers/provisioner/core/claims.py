@@ -29,7 +29,7 @@ from everynode.solver.solution import Launch
 
 _PLAN_VERSION = 1
 _LONGEST_PREFIX = 52
-"""A simulated node takes its claim's name as its hostname label, which holds 63 characters."""
+"""How much of a pool's name goes into a claim's. A simulated node's hostname label must hold that name."""
 _SHARED_BY_CHOICES = (POOL_LABEL, ZONE, CAPACITY_TYPE)
 
 

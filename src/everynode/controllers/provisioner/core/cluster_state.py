@@ -92,7 +92,10 @@ class ClusterState:
         return next(iter(self._claims[node.provider_id]), None)
 
     def is_starting(self, claim: NodeClaim, now: Instant) -> bool:
-        """Return whether the claim's node is still expected. Another autoscaler's claim must be launched."""
+        """Return whether the claim's node is still starting.
+
+        Another autoscaler's claim counts only once it has a machine.
+        """
         return (
             claim.deleted is None
             and claim_is_starting(claim, now, self.launch_timeout)
@@ -109,7 +112,7 @@ class ClusterState:
         return node.ready and self.has_started(node)
 
     def is_unedited(self, pool: NodePool) -> bool:
-        """Return whether the pool still exists with the spec that this version of it has."""
+        """Return whether the NodePool still exists and its spec has not changed since `pool` was read."""
         current = self.pools.get(pool.name)
         return (
             current is not None

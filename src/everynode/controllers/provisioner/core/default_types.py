@@ -1,8 +1,8 @@
 """The instance types that the provisioner may launch if it is given no catalog.
 
-The whole built-in catalog would let a pool without requirements launch a t3a.nano, a family that its launch
-template cannot boot, or a machine of 32 TiB for a mistyped request. An upgrade must not change what a pool
-launches, so this list must not grow. NodeClaims name these types, so it must not shrink either.
+With the whole built-in catalog, a pool without requirements could launch a t3a.nano, a family that its launch
+template cannot boot, or a 32 TiB machine for a mistyped request. Do not add types: an upgrade must not change
+what a pool launches. Do not remove any either: stored NodeClaims name them.
 """
 
 from everynode.model.catalog import Catalog

@@ -42,7 +42,7 @@ def untaint(node: Node, why: str) -> Patch:
 
 
 class Drain:
-    """Plans the drain of one deleted NodeClaim's node. Losing its state only repeats a wait."""
+    """Plans the drain of one deleted NodeClaim's node. After a restart, only its waits start again."""
 
     def __init__(self, state: ClusterState, began: Instant, deregistration_delay: float) -> None:
         self._state, self._began, self._deregistration_delay = state, began, deregistration_delay
@@ -126,7 +126,7 @@ def _close(node: Node) -> Patch | None:
 
 
 def _force_out(claim: NodeClaim, pod: Pod) -> Delete:
-    """Return the deletion of a pod that could otherwise not stop before the terminationGracePeriod ends."""
+    """Return the deletion of a pod that must start to stop now, to meet the node's terminationGracePeriod."""
     why = f"The terminationGracePeriod of NodeClaim {claim.name} leaves no more time to wait for an eviction."
     return Delete(POD, pod, why=why, events=(EventSpec(POD, pod, "DrainTimedOut", why, warning=True),))
 

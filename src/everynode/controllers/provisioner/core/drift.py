@@ -10,7 +10,7 @@ from everynode.reconcile.actions import Patch
 from everynode.solver.offerings import node_requirements_of
 
 _VERSION = "1"
-"""Raise this when the hashed fields change. Claims with another version are adopted, not replaced."""
+"""Raise this when the hashed fields change. Claims of another version get a new hash, and do not drift."""
 
 
 class PoolHash(NamedTuple):
@@ -45,7 +45,8 @@ def pool_drift(pool: NodePool, current: PoolHash, claim: NodeClaim, node_labels:
         return ""
     if stored.template != current.template:
         return f"the template of NodePool {pool.name} has changed"
-    # Only an edit counts. Otherwise a node that gets an unexpected label would be replaced for ever.
+    # Check the labels only if the pool's requirements were edited. Otherwise a node that always gets an
+    # unexpected label would be replaced again and again.
     if stored.requirements != current.requirements:
         labels = {**node_labels, **claim.labels}
         for requirement in node_requirements_of(pool):

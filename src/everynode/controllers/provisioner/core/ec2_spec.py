@@ -1,4 +1,4 @@
-"""The fields of an EC2NodeClass's spec that the EC2 launcher acts on, and the names of the others."""
+"""Parses the EC2NodeClass fields that the EC2 launcher uses, and lists the fields that it ignores."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -28,7 +28,7 @@ BOTTLEROCKET_KUBELET_SETTINGS = {
 
 
 class _Fields(msgspec.Struct, rename="camel", frozen=True):
-    """A part of the spec. It is encoded with all its fields, which is how unknown ones are found."""
+    """The base of the spec's structs. Unknown fields are found by encoding one and comparing the result."""
 
 
 class SelectorTerm(_Fields, frozen=True):
@@ -78,7 +78,7 @@ class ConnectionTracking(_Fields, frozen=True):
 
 
 class Ec2Spec(_Fields, frozen=True):
-    """The spec of an EC2NodeClass, as far as it is honoured."""
+    """The fields of an EC2NodeClass's spec that the launcher uses."""
 
     subnet_selector_terms: tuple[SelectorTerm, ...]
     security_group_selector_terms: tuple[SelectorTerm, ...]
@@ -124,7 +124,7 @@ def launch_spec(node_class: NodeClass) -> Ec2Spec:
 
 
 def unhonoured_fields(node_class: NodeClass, spec: Ec2Spec) -> list[str]:
-    """Return the paths of the fields that the class sets, and that its `launch_spec` lacks."""
+    """Return the paths of the fields that the EC2NodeClass sets and the launcher ignores."""
     return sorted(set(_missing(node_class.spec, msgspec.to_builtins(spec), "spec")))
 
 

@@ -5,5 +5,8 @@ from everynode.model.times import Instant
 
 
 def is_held_by_karpenter(old: Lease | None, new: Lease, now: Instant) -> bool:
-    """Return whether Karpenter's Lease is unexpired, or was just renewed. The latter needs no clock."""
+    """Return whether Karpenter's Lease is unexpired or was just renewed.
+
+    A renewal shows despite clock skew.
+    """
     return bool(new.holder) and (new.expires > now or (old is not None and new.expires > old.expires))

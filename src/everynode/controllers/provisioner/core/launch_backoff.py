@@ -16,7 +16,7 @@ _MOST_STORED = 500
 
 
 class LaunchBackoff:
-    """The attempts that the NodePools have stored, for pods that are still in `waiting`.
+    """The launch attempts that are stored on the NodePools, for pods that are still in `waiting`.
 
     A claim that found no capacity is not a failed attempt, because another zone or capacity type may work.
     """

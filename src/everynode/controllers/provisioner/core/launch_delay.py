@@ -10,7 +10,7 @@ from everynode.model.pods import Pod
 from everynode.model.times import Instant
 
 LAUNCH_DELAY = 30.0
-"""The longest delay. Some pods that seem to fit are never placed, and a busy cluster always has new ones."""
+"""The longest delay. Without one, a pod that only seems to fit would postpone launches for ever."""
 
 
 class LaunchDelay:

@@ -36,7 +36,7 @@ from everynode.reconcile.actions import Action, Delete, EventSpec, Outcome, Patc
 from everynode.solver.simulated_nodes import real_allocatable
 
 NODE_MISSING_FOR = 5.0
-"""A claim is deleted once its node has been missing this long. The watch of nodes may lag that of claims."""
+"""A claim is deleted once its node has been missing this long. The wait allows for a lagging node watch."""
 _LONGEST_RETRY = 60.0
 _LONGEST_MESSAGE = 1024
 
@@ -78,7 +78,7 @@ class Lifecycle:
     def __init__(
         self, state: ClusterState, unavailable: UnavailableOfferings, deregistration_delay: float = 0.0
     ) -> None:
-        """`deregistration_delay` is how many seconds the cloud's load balancers take to let go of a node."""
+        """`deregistration_delay` is how many seconds the cloud's load balancers take to deregister a node."""
         self._deregistration_delay = deregistration_delay
         self._state, self._unavailable, self._timeout = state, unavailable, state.launch_timeout
         self._claim_states: dict[str, _ClaimState] = {}
@@ -242,7 +242,8 @@ def _register(claim: NodeClaim, node: Node, now: Instant) -> Plan:
     """Copy the claim's labels, annotations and taints to its Node, and remove the `unregistered` taint."""
     given = claim.taints
     if any(taint.key == UNREGISTERED for taint in node.taints):
-        # Add startup taints only if no pod could run yet. A daemon removes its taint once, and may have run.
+        # Add startup taints only if no pod can have run yet. A daemon removes its taint only once, and may
+        # already have done so.
         given += claim.startup_taints
     taints = {(each.key, each.effect): each for each in (*node.taints, *given) if each.key != UNREGISTERED}
     labels = {key: value for key, value in claim.labels.items() if key not in node.labels}

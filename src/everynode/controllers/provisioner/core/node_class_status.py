@@ -33,7 +33,7 @@ def invalid_status(node_class: NodeClass, problem: str, now: Instant) -> Plan:
 
 
 def failed_status(node_class: NodeClass, error: str, now: Instant) -> Plan:
-    """Return the plan for a failed lookup. A class that is Ready stays so, with what was found before."""
+    """Return the plan for a failed lookup. A class that is Ready stays Ready, and keeps its last results."""
     if node_class.status_is_current and any(
         each.type == READY and each.holds for each in node_class.conditions
     ):

@@ -41,7 +41,7 @@ def launch_record(spec_hash: str, image: str, subnet: str, security_groups: Sequ
 
 
 def spec_hash(node_class: NodeClass) -> str:
-    """Return a hash of the spec without its selectors, whose results are compared instead. It is stored."""
+    """Return the stored hash of the spec. Selectors are left out, because drift compares what they select."""
     return digest(
         {name: value for name, value in node_class.spec.items() if not name.endswith("SelectorTerms")}
     )
@@ -144,7 +144,7 @@ def _record_of(claim: NodeClaim) -> LaunchRecord | None:
 
 
 def _rows(node_class: NodeClass, catalog: Catalog, by_zone: bool) -> Iterator[InstanceType]:
-    """Yield the catalog's rows under the node class. With `by_zone`, each zone has a row with its ID."""
+    """Yield the catalog's instance types as this node class launches them, once per zone if `by_zone`."""
     zones = [{ZONE: zone, ZONE_ID: zone_id} for zone, zone_id in sorted(node_class.zone_ids.items())]
     for listed in catalog.types:
         if not image_for(node_class, listed.labels):

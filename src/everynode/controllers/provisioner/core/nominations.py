@@ -32,7 +32,10 @@ def _is_filling(claim: NodeClaim, now: Instant) -> bool:
 
 
 def nominate(state: ClusterState, pods: Iterable[Pod], now: Instant) -> dict[str, list[Pod]]:
-    """Return, by NodeClaim or else by Node, pods that match those planned for it that have not arrived."""
+    """Return the pods that are still to arrive on each planned node, matched to it by fingerprint.
+
+    The key is the name of the node's NodeClaim, or of the Node if it has none.
+    """
     # Pods are taken from the end: first those that are being moved, and then the oldest pending ones.
     left = {
         key: sorted(group, key=lambda pod: not pod.node)[::-1] for key, group in by_fingerprint(pods).items()

@@ -22,7 +22,7 @@ from everynode.reconcile.actions import EventSpec, Patch
 from everynode.solver.simulated_nodes import OLDER_NAMES
 
 MATURE_AFTER = 300.0
-"""At this age a node is assumed to have all its labels and static pods, so a missing one is evidence."""
+"""A node this old should have all its labels and static pods, so one that is missing will not come."""
 _SET_AT_LAUNCH = frozenset({HOSTNAME, INSTANCE_TYPE, ZONE, CAPACITY_TYPE, POOL_LABEL, *OLDER_NAMES})
 
 
@@ -62,8 +62,8 @@ def observe(state: ClusterState, pool: NodePool, now: Instant) -> PoolObservatio
 def with_observations(pool: NodePool, observations: PoolObservations, catalog: Catalog) -> NodePool:
     """Return the pool as the solver should see it, with observations that may not be stored yet.
 
-    A catalog estimates memory with one formula, so a correction also applies to other types with the same
-    figure.
+    If a type has less memory than the catalog says, so do the other types for which the catalog gives the
+    same amount, because the catalog estimates them all with one formula.
     """
     real: dict[int, int] = {}
     for name, observed in observations.allocatable.items():
@@ -151,7 +151,7 @@ def _common_labels(old: Labels, keys: Collection[str], nodes: Sequence[Node], no
 def _with_static_pods(
     observations: PoolObservations, state: ClusterState, nodes: Sequence[Node], now: Instant
 ) -> PoolObservations:
-    """Record the most that static pods take on any node. It can fall only if some node is mature."""
+    """Record the largest static pod requests on any node. The figure falls only once a node is mature."""
     by_node = [[pod.requirements for pod in state.static_pods_on[node.name]] for node in nodes]
     sums: list[Mapping[str, int]] = [
         total(requirements.requests for requirements in each) for each in by_node

@@ -14,7 +14,7 @@ _NODE_CLASS_REF = "spec.template.spec.nodeClassRef"
 
 
 def plan_pool_update(state: ClusterState, name: str, now: Instant) -> Plan:
-    """Return the next patch of the pool's observations or status, and those that adopt its older claims."""
+    """Return the next patch of the pool's observations or status, and those that give old claims its hash."""
     pool = state.pools.get(name)
     if pool is None:
         return Plan()

@@ -80,7 +80,7 @@ class Provisioning:
         self.unplaced = self.capped = 0
 
     def start_term(self) -> None:
-        """Forget the last term's creates. Another leader may since have launched up to the pools' limits."""
+        """Forget pending creates on becoming the leader, since another may have launched meanwhile."""
         self.creates.forget()
 
     def record_idle(self) -> None:
@@ -97,7 +97,7 @@ class Provisioning:
         return [Plan(events=list(self._pod_events(solver_input, solution))), *plans]
 
     def record_outcomes(self, outcomes: Sequence[Outcome], now: Instant) -> list[EventSpec]:
-        """Take in the results of a plan. Return Events for the NodeClaims that the API server refused."""
+        """Record the outcomes of a plan. Return Events for the NodeClaims that the API server refused."""
         self.creates.record_outcomes(outcomes, now)
         refusals = {
             each.action.body["metadata"]["ownerReferences"][0]["name"]: each.message

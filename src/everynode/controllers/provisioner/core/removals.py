@@ -22,7 +22,7 @@ class RemovalReason(Enum):
 
     @property
     def in_budgets(self) -> str:
-        """The name under which a NodePool's budgets limit it. Karpenter's CRD allows only three names."""
+        """The reason under which NodePool budgets count this removal. Karpenter's CRD allows only three."""
         return "Drifted" if self in (RemovalReason.EXPIRED, RemovalReason.TOO_SMALL) else self.value
 
 

@@ -15,7 +15,7 @@ from everynode.solver.snapshot import Snapshot, UnavailableOffering, take_snapsh
 
 
 class CloudState(NamedTuple):
-    """What the launcher has said about the cloud. It is a copy, so that another thread can read it."""
+    """The launcher's zones and capacity shortages. It is a copy, so that another thread can read it."""
 
     zones: Sequence[str] = ()
     unavailable: frozenset[UnavailableOffering] = frozenset()
@@ -71,9 +71,9 @@ def _failed_to_start(state: ClusterState, now: Instant) -> Iterator[str]:
 
 
 def _as_launchable(state: ClusterState, cloud: CloudState, pool: NodePool, now: Instant) -> NodePool:
-    """Return the pool with what its nodes have shown, in its subnets' zones only, and without `reserved`.
+    """Return the pool as the solver should see it: with its observations, and only in its subnets' zones.
 
-    No launcher provides reserved capacity.
+    The capacity type `reserved` is ruled out, because no launcher provides it.
     """
     pool = with_observations(pool, observe(state, pool, now), state.node_classes.catalog_for(pool))
     pool = state.node_classes.limit(pool, cloud.zones)

@@ -25,7 +25,7 @@ def other_zones(state: ClusterState, claim: NodeClaim) -> list[str]:
     node_class = state.node_classes.of(claim)
     if (
         node_class is None
-        or _names_zones(state.node_classes.catalog_for(claim).label_keys)  # Its prices may differ by zone.
+        or _names_zones(state.node_classes.catalog_for(claim).label_keys)  # Prices may differ by zone.
         or any(_selects_zones(daemon.requirements) for daemon in state.reservations.daemons())
     ):
         return []

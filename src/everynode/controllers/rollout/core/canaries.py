@@ -1,4 +1,4 @@
-"""Chooses the nodes to update next, so that each wave meets as many kinds of node as it can."""
+"""Chooses the nodes to update next, so that each wave covers many pools, zones and architectures."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -13,14 +13,17 @@ _Traits = tuple[tuple[str, str], ...]
 def spread(
     candidates: Iterable[Node], updated: Iterable[Node], count: int, fits: Callable[[Node], bool]
 ) -> list[Node]:
-    """Return up to `count` candidates that `fit`, from the least updated pools, zones and architectures."""
+    """Return up to `count` candidates that `fits` accepts.
+
+    Nodes are taken from the pools, zones and architectures that have the fewest updated nodes so far.
+    """
     seen = Counter(trait for node in updated for trait in _traits(node))
     groups: dict[_Traits, list[Node]] = defaultdict(list)
     for node in sorted(candidates, key=lambda node: node.name, reverse=True):
         groups[_traits(node)].append(node)
     chosen: list[Node] = []
     while groups and len(chosen) < count:
-        # A trait that no updated node has yet counts for more than any balance among the others.
+        # Prefer a pool, zone or architecture with no updated node at all, and then those with the fewest.
         traits = min(
             groups, key=lambda each: (sum(t in seen for t in each), sum(seen[t] for t in each), each)
         )

@@ -30,7 +30,7 @@ class NodeVerdict(NamedTuple):
     healthy_since: Instant | None = None
     waiting_for: str = ""
     recheck_at: Instant | None = None
-    """When the verdict may change although no object does."""
+    """When to judge the node again if no object changes before then, such as at a deadline."""
 
 
 class UpdatedNode(NamedTuple):
@@ -52,9 +52,9 @@ def judge_node(
     soak: float,
     now: Instant,
 ) -> NodeVerdict:
-    """Return the verdict on a node that was alive when it was updated.
+    """Return the verdict on a node that was Ready when it was updated.
 
-    `is_updated` asks about other nodes.
+    `is_updated(name)` says whether another node has the new revision.
     """
     node, since = updated.node, max(updated.updated_at, state.resumed_at)
     if not node.ready:
@@ -73,7 +73,7 @@ def judge_node(
 
 
 def _judge_pod(updated: UpdatedNode, since: Instant, soak: float, now: Instant) -> NodeVerdict:
-    """Judge the node's new pod as `everynode wait` does. A wave also allows no restart at all."""
+    """Judge the node's new pod as `everynode wait` does, except that any restart counts as harm."""
     pod, name = updated.pod, updated.node.name
     deadline = since + max(soak, POD_GRACE)
     if pod is None or not pod.node:
@@ -95,7 +95,7 @@ def _judge_pod(updated: UpdatedNode, since: Instant, soak: float, now: Instant) 
         return NodeVerdict(Harm("PodRestarted", message))
     if health.up_since is not None:
         return NodeVerdict(healthy_since=max(health.up_since, since))
-    # A pod's probes and init containers can earn it more time than the deadline.
+    # Extend the deadline while the pod is within the time that its probes and init containers allow.
     deadline = deadline if health.state is PodState.SLOW else max(deadline, now + _RECHECK)
     return _waiting(f"pod {pod.name} on node {name} to become Ready", since, deadline, now)
 
@@ -109,10 +109,10 @@ def _waiting(what: str, since: Instant, deadline: Instant, now: Instant) -> Node
 def _workloads_that_went_unready(
     cluster: Store, node: Node, since: Instant, is_updated: Callable[[str], bool]
 ) -> list[Pod]:
-    """Return the workloads that were Ready at the update and no longer are, if they are half of all or more.
+    """Return the node's workload pods that stopped being Ready after its update, if at least half did.
 
-    In a large wave some pod always fails by itself, so one among many proves nothing. Nor does a pod whose
-    siblings also fail on nodes that the release has not reached.
+    In a large wave some pod always fails for reasons of its own, so a minority proves nothing. A pod does not
+    count if its owner also has unready pods on nodes that have not been updated.
     """
     were_ready = [
         pod

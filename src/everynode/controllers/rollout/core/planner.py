@@ -1,7 +1,8 @@
 """Plans the writes of staged rollouts: the stored state, the conditions, and the deletions of old pods.
 
-The DaemonSet controller still creates every pod. For a DaemonSet that has opted in, it may no longer delete a
-running one, so all such deletions are planned here, also those that are no part of an update.
+The DaemonSet controller still creates every pod. Once a DaemonSet has opted in, that controller may no longer
+delete its running pods. So this planner deletes them, even for reasons other than an update, such as a node
+that lost its label.
 """
 
 from collections.abc import Callable, Sequence
@@ -75,10 +76,10 @@ class _RolloutMemory:
     deleting: set[str] = field(default_factory=set)
     """The UIDs of the pods whose deletion was sent, and that the watch still shows."""
     unsure: set[str] = field(default_factory=set)
-    """Those of `deleting` whose request got no answer. They are sent again."""
+    """The UIDs in `deleting` whose request got no answer. Those requests are sent again."""
     summary: RolloutSummary | None = None
     warning: str = ""
-    """The last warning about its annotations."""
+    """The last warning that was sent about the DaemonSet's annotations, so that it is not repeated."""
 
 
 class RolloutPlanner:
@@ -104,7 +105,7 @@ class RolloutPlanner:
         self._cluster.subscribe(POD, self._on_pod)
 
     def start_over(self) -> None:
-        """Forget everything at the start of a term, since another leader may have moved the rollouts on."""
+        """Forget everything on becoming the leader, because another leader may have advanced the rollouts."""
         self._rollouts.clear()
         for key in self._cluster.daemonsets:
             self._wake(key)
@@ -113,7 +114,7 @@ class RolloutPlanner:
         return {key: each.summary for key, each in self._rollouts.items() if each.summary}
 
     def is_deleting(self, pod: Pod) -> bool:
-        """Return True if it is we who have asked for this pod to be deleted."""
+        """Return True if this planner has asked for the pod to be deleted."""
         return any(pod.uid in each.deleting for each in self._rollouts.values())
 
     def plan(self, key: Key, now: Instant) -> Plan:
@@ -132,7 +133,7 @@ class RolloutPlanner:
         decider, step = decided
         rollout.summary = RolloutSummary.of(decider, step)
 
-        # The state is stored first, so that no successor can delete beyond a batch that it never heard of.
+        # Store the state before deleting, so that the next leader knows every node whose update has begun.
         steps: list[Sequence[Action]] = []
         if patch := self._status_patch(daemonset, rollout, rollout.summary, now):
             steps.append([patch])
@@ -204,8 +205,9 @@ class RolloutPlanner:
         annotations: Json = {ROLLOUT_STATE: summary.state.encode()}
         if requested:
             annotations[ROLLOUT_REQUEST] = None
-        # The controller changes the resourceVersion all through a rollout, so we depend on it only where a
-        # stale cache would do harm: it could hide an earlier leader's halt, or show a request twice.
+        # The DaemonSet controller keeps changing the resourceVersion during a rollout. So it is a
+        # precondition only when a stale cache would do harm, by hiding an earlier leader's halt or by showing
+        # a request that has already been handled.
         unchanged = requested or rollout.stored is None
         events = tuple(events_for(daemonset, known, summary))
         return _status_write(
@@ -213,7 +215,7 @@ class RolloutPlanner:
         )
 
     def _deletions(self, daemonset: DaemonSet, rollout: _RolloutMemory, step: Step) -> list[Action]:
-        """Return the pod deletions to send now: unanswered ones again, surplus pods, and the wave's."""
+        """Return the pod deletions to send now: retries of unanswered ones, surplus pods, and updates."""
         nodes = rollout.progress.nodes
         surplus = [removal for each in nodes.values() for removal in each.surplus]
         resends = []
@@ -232,6 +234,7 @@ class RolloutPlanner:
         return [delete_pod(DAEMONSET, daemonset, pod, why) for pod, why in deletions]
 
     def _undo(self, daemonset: DaemonSet, state: RolloutState) -> list[Action]:
+        """Return the patch back to the last good revision, if the rollout is marked for automatic undo."""
         if not (self._auto_undo and state.under_way and state.undone == state.revision):
             return []
         good = revision_with_hash(self._cluster, daemonset, state.good)
@@ -288,9 +291,9 @@ class RolloutPlanner:
 
 
 def _gets_the_update(daemonset: DaemonSet, step: Step, node: NodeProgress) -> bool:
-    """Return False if our own controller would still give the node the last good revision.
+    """Return False if our own DaemonSet controller would still give the node the last good revision.
 
-    It goes by the state in the cache, which shows a new batch only some time after we have stored it.
+    That controller reads the batch from the cache, which shows it only some time after it was stored.
     """
     if node.new or node.is_removal or not is_run_by_everynode(daemonset):
         return True
@@ -328,7 +331,10 @@ def _status_write(
     *,
     unchanged: bool = True,
 ) -> Patch:
-    """Return a write to the status subresource, which accepts annotations too, so it needs no wider right."""
+    """Return a patch of the annotations and conditions, sent to the status subresource.
+
+    That subresource accepts annotations too, so we need no permission to patch the DaemonSet itself.
+    """
     body = {
         "metadata": {"annotations": annotations},
         "status": {"conditions": conditions} if conditions else {},

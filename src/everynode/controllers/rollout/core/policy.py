@@ -18,13 +18,15 @@ _BY_THE_CONTROLLER = (
     "(request.dryRun && has(request.options.gracePeriodSeconds) && "
     f"request.options.gracePeriodSeconds == {PROBE_GRACE_PERIOD})"
 )
+# Denies the deletion of a Running pod of a listed DaemonSet.
 _MAY_BE_DELETED = (
     "request.operation != 'DELETE' || "
     "oldObject.status.phase != 'Running' || has(oldObject.metadata.deletionTimestamp) || "
     "!has(params.data) || !has(oldObject.metadata.ownerReferences) || "
     "!oldObject.metadata.ownerReferences.exists(owner, owner.uid in params.data)"
 )
-# A status of 0 desired pods for the new generation would tell kubectl and Helm that the rollout is complete.
+# Denies a status that reports a new generation with 0 desired pods while misscheduled pods remain. kubectl
+# and Helm would take that for a finished rollout.
 _MAY_BE_REPORTED = (
     "request.operation != 'UPDATE' || "
     "object.status.desiredNumberScheduled > 0 || object.status.numberMisscheduled == 0 || "

@@ -1,4 +1,4 @@
-"""Keeps what a staged rollout has done on each node, and looks again only at the nodes that changed."""
+"""Tracks each node's progress in a staged rollout, and reassesses only the nodes that changed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,14 +24,14 @@ from everynode.reconcile.daemon_nodes import PodRemoval, assess
 
 @dataclass(frozen=True, slots=True)
 class RolloutView:
-    """A DaemonSet with everything that its nodes are judged by."""
+    """A DaemonSet, with the revision, rollout state and settings that are needed to assess its nodes."""
 
     daemonset: DaemonSet
     current: UpdateRevision
     state: RolloutState
     soak: float
     own_controller: bool
-    """True if everynode's DaemonSet controller runs it. That gives new nodes the last good revision."""
+    """True if everynode's DaemonSet controller manages it, and so gives new nodes the last good revision."""
 
 
 class NodeProgress(NamedTuple):
@@ -39,8 +39,9 @@ class NodeProgress(NamedTuple):
 
     node: Node
     old: Pod | None = None
-    """Its pod of another revision, whose replacement or removal the rollout decides."""
+    """The node's pod of an older revision, which the rollout must replace or remove."""
     new: Pod | None = None
+    """The node's pod of the current revision."""
     surplus: tuple[PodRemoval, ...] = ()
     """Pods to delete for reasons that are no part of the update, such as a node that lost its label."""
     is_removal: bool = False
@@ -50,6 +51,7 @@ class NodeProgress(NamedTuple):
     in_waves: bool = False
     """True if the node counts towards the sizes of the waves."""
     updated: bool = False
+    """True if the node is in the waves and has been given the new revision."""
     unavailable: bool = False
     """True if the node counts against `maxUnavailable`."""
     verdict: NodeVerdict | None = None
@@ -108,7 +110,9 @@ class RolloutProgress:
         daemonset, state = view.daemonset, view.state
         pods = self._cluster.daemon_pods(daemonset, node.name)
         needs = assess(daemonset, view.current, node, pods, now)
-        had_daemon, wanted = (eligibility(each, _as_if_up(node)) for each in (good, daemonset))
+        had_daemon, wanted = (
+            eligibility(each, _without_not_ready_taints(node)) for each in (good, daemonset)
+        )
         if not pods and Eligibility.RUN not in (had_daemon, wanted):
             return None
 
@@ -120,9 +124,10 @@ class RolloutProgress:
         new = next((pod for pod in live if view.current.covers(pod)), None)
         old = next((pod for pod in live if pod.active and not view.current.covers(pod)), None)
         if wanted is Eligibility.BARRED and had_daemon is Eligibility.BARRED:
-            old = None  # the node has changed, and not the template
-        # Nodes that the last good revision did not ask for are outside the waves, and are updated last.
-        # A taint that a node gets after its update does not take it out, or it would hide the evidence.
+            # The node itself became ineligible, so its pod is surplus and is no part of the update.
+            old = None
+        # A node that the last good revision did not select is outside the waves, and is updated last. A node
+        # that is tainted after its update stays in the waves, because the release may have caused the taint.
         tainted_since = new is not None and wanted is Eligibility.KEEP
         in_waves = had_daemon is Eligibility.RUN or tainted_since
         is_removal = wanted is not Eligibility.RUN and not tainted_since
@@ -146,6 +151,7 @@ class RolloutProgress:
         )
 
     def _judge(self, view: RolloutView, nodes: Iterable[NodeProgress], now: Instant) -> None:
+        """Give a verdict to each updated node, unless it was already down or its wave was promoted."""
         state = view.state
         for each in list(nodes) if state.under_way else ():
             if not each.updated or is_being_removed(each.node):
@@ -155,7 +161,8 @@ class RolloutProgress:
             died_at = None if each.node.ready else (readiness and readiness.since) or 0.0
             was_dead = died_at is not None and died_at < max(updated_at, state.resumed_at)
             if was_dead:
-                self._podless_since.pop(each.node.name, None)  # its time starts when it is back
+                # Restart the wait for its pod when the node comes back.
+                self._podless_since.pop(each.node.name, None)
             if was_dead or updated_at < state.promoted_at:
                 continue
             updated = UpdatedNode(each.node, each.new, not each.is_removal, updated_at)
@@ -164,10 +171,7 @@ class RolloutProgress:
             self.nodes[each.node.name] = each._replace(verdict=verdict, recheck_at=recheck_at)
 
     def _updated_at(self, each: NodeProgress, now: Instant) -> Instant:
-        """Return when the node got the release.
-
-        Without a new pod to tell, that is when we first saw it so.
-        """
+        """Return when the node was updated: its new pod's creation time, or when we first saw it podless."""
         if each.new is not None:
             return each.new.created
         return self._podless_since.setdefault(each.node.name, float(int(now)))
@@ -182,7 +186,7 @@ def is_run_by_everynode(daemonset: DaemonSet) -> bool:
     return bool(writers) and max(writers, key=lambda manager: writers[manager]) == FIELD_MANAGER
 
 
-def _as_if_up(node: Node) -> Node:
+def _without_not_ready_taints(node: Node) -> Node:
     """Return the node without the taints that it has for being down, which make every DaemonSet skip it."""
     if node.ready:
         return node
@@ -193,7 +197,7 @@ def _as_if_up(node: Node) -> Node:
 def _is_broken(pod: Pod, state: RolloutState, now: Instant) -> bool:
     """Return True if an old pod is failing, or was not Ready when the rollout began.
 
-    A pod of the last good revision that was only starting then, as on a node that had just joined, is not.
+    A pod of the last good revision that was still starting then, such as on a new node, is not broken.
     """
     if pod.node and pod_health(pod, now).state is PodState.FAILING:
         return True

@@ -31,7 +31,7 @@ class StatusLines(NamedTuple):
 def status_lines(
     reservations: ReservationCache, daemonset: DaemonSet, waves: Waves, now: Instant
 ) -> StatusLines:
-    """Describe the stored state, with the nodes counted and judged by the code that the component runs."""
+    """Describe the rollout from its stored state. Nodes are judged by the same code as in the component."""
     warning = daemonset.condition(ROLLOUT_NOT_ENFORCED)
     lines = [f"Warning: {text}." for text in (warning and warning.message, waves.error) if text]
     state, current = rollout_state(daemonset), update_revision_of(reservations.cluster, daemonset)
@@ -54,7 +54,8 @@ def status_lines(
             RolloutPhase.HALTED, [*lines, f"Halted ({state.halt_reason}): {state.halt_message}."]
         )
     if state.under_way:
-        # Only the component knows when a soak of removed pods began, so its own sentence is shown.
+        # Show the component's own message. If a wave only removes pods, no object records when its soak
+        # began.
         headline, waiting_for = daemonset.condition(RECONCILING), decider.decide().waiting_for
         lines += [f"{headline.message}."] if headline else []
         lines += [f"Waiting for {waiting_for}."] if waiting_for else []

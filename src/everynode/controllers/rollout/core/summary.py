@@ -23,12 +23,12 @@ class RolloutSummary:
 
     state: RolloutState
     targets: tuple[int, ...]
-    """The nodes updated by the end of each wave, without the waves that add none."""
+    """How many nodes are updated by the end of each wave. Waves that add no node are left out."""
     wave: int
-    """The number of the present wave among those, from 1."""
+    """The current wave's position in `targets`, counted from 1."""
     updated: int
     new_nodes: int
-    """Nodes that got the new revision outside the waves, because they had no pod of the last good one."""
+    """How many nodes got the new revision outside the waves, because they had no pod of the last good one."""
     paused: bool
     waiting_for: str
     soak_ends: Instant | None
@@ -53,7 +53,10 @@ class RolloutSummary:
 
     @property
     def headline(self) -> str:
-        """One sentence that changes with each wave, but not with each pod, since it is written to the API."""
+        """The message of the `Reconciling` condition.
+
+        It has no pod counts, so that it is seldom rewritten.
+        """
         wave = f"Wave {self.wave} of {len(self.targets)}, up to {self.targets[self.wave - 1]} node(s),"
         if self.state.halt_reason:
             doing = "is halted"

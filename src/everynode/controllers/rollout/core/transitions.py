@@ -1,4 +1,4 @@
-"""Changes a rollout's state for what a user did: opting in, a new template, or a request to go on."""
+"""Updates a rollout's state when a user opts in, changes the template, resumes or promotes."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -37,7 +37,8 @@ def follow_template(state: RolloutState, current: UpdateRevision, waves: Waves, 
         rolled_back = RolloutState(good=state.good, revision=state.good, undone=state.undone)
         if state.undone != state.revision:
             return rolled_back
-        # Without this, a pipeline that waits for the release would take the rollback for its success.
+        # Report an automatic rollback as a halt, or a pipeline that waits for the release would see a
+        # success.
         message = f"revision {state.revision} was rolled back: {state.halt_message}"
         return replace(rolled_back, halt_reason=ROLLED_BACK, halt_message=message)
     started = RolloutState(good=state.good, revision=min(current.hashes), started=now)
@@ -53,7 +54,10 @@ def request_value(verb: str, state: RolloutState) -> str:
 
 
 def apply_request(state: RolloutState, request: str, targets: Sequence[int], now: Instant) -> RolloutState:
-    """Return the state after a request. One for another revision or wave changes nothing."""
+    """Return the state after a resume or promote request.
+
+    A request for another revision or wave is ignored.
+    """
     verb = request.partition(" ")[0]
     if verb not in (RESUME, PROMOTE, PROMOTE_FULL) or request != request_value(verb, state):
         return state
@@ -64,7 +68,8 @@ def apply_request(state: RolloutState, request: str, targets: Sequence[int], now
         return cleared
     if verb == RESUME:
         return replace(cleared, resumed_at=now)
-    # Timestamps of pods have whole seconds, and the next wave's must not fall before this one.
+    # Round down. Pod timestamps have whole seconds, and the next wave's pods must not seem older than the
+    # promotion.
     promoted = replace(cleared, promoted_at=float(int(now)))
     if verb == PROMOTE_FULL:
         return replace(promoted, wave=len(targets) - 1)

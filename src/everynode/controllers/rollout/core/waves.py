@@ -52,8 +52,9 @@ class WaveStep:
     fits: Callable[[Node], bool]
     now: Instant
     members: list[NodeProgress] = field(init=False)
-    """The live nodes that the waves are made of."""
+    """The nodes in the waves that are Ready and are not being removed."""
     targets: list[int] = field(init=False)
+    """How many of `members` must be updated by the end of each wave."""
 
     def __post_init__(self) -> None:
         self.members = [each for each in self.nodes.values() if each.in_waves and each.alive]
@@ -63,7 +64,7 @@ class WaveStep:
         """Return the next step: halt, stay paused, update more nodes, or wait for the wave's soak."""
         state = self.view.state
         if not state.under_way:
-            return self._converge()
+            return self._replace_without_waves()
         if state.halt_reason:
             return Step(state)
         if harm := self._harm():
@@ -78,8 +79,11 @@ class WaveStep:
             return self._update(pending, target)
         return self._soak(pending)
 
-    def _converge(self) -> Step:
-        """Replace old pods with the last good revision. A rollback to it waits for no wave and no soak."""
+    def _replace_without_waves(self) -> Step:
+        """Between rollouts, replace old pods with the last good revision.
+
+        A rollback has no waves or soaks.
+        """
         if self.view.daemonset.on_delete:
             return Step(self.view.state)
         outdated = [each for each in self.nodes.values() if each.old]
@@ -90,8 +94,9 @@ class WaveStep:
     def _can_update_more(self, pending: list[NodeProgress], target: int) -> bool:
         """Return True if more nodes can be updated without going beyond the wave's target.
 
-        The stock controller starts no surge while one of its deletions is denied, and starts `maxSurge` of
-        them once none is. So beside it, a wave can only grow by that many nodes at a time.
+        The stock controller creates no surge pod while one of its deletions is being denied, and creates
+        `maxSurge` of them as soon as none is. So with that controller, a wave grows by `maxSurge` nodes at a
+        time.
         """
         updated = self._updated_count()
         if self._stock_surges and updated and not any(each.is_removal for each in pending):
@@ -135,10 +140,10 @@ class WaveStep:
         )
 
     def _update(self, pending: list[NodeProgress], target: int) -> Step:
-        """Go on with a wave that has not reached its target: keep the batch filled, and delete within it."""
+        """Continue a wave that has not reached its target: refill the batch, and delete its old pods."""
         state, broken = self.view.state, [each for each in pending if each.is_broken]
         in_batch = set(state.batch)
-        # Beside the stock controller, a surge starts on nodes of that controller's choosing.
+        # With `maxSurge`, the stock controller chooses the nodes to update. We choose only the removals.
         ours_to_choose = [each for each in pending if each.is_removal or not self._stock_surges]
         batch = [
             each
@@ -167,9 +172,11 @@ class WaveStep:
     def _choose(
         self, candidates: list[NodeProgress], batch: list[NodeProgress], count: int
     ) -> list[NodeProgress]:
-        """Return the next nodes: first those with a revision that never passed, then removals, then the rest.
+        """Return the next `count` nodes to update.
 
-        Removals come before updates, since the stock status is complete as soon as the last update is.
+        First come nodes whose pod is not of the last good revision, then nodes that lose the daemon, then the
+        rest. Removals precede updates because the stock controller reports the rollout as complete once the
+        last pod is updated.
         """
         chosen: list[NodeProgress] = []
         for tier in range(3):
@@ -196,7 +203,8 @@ class WaveStep:
         verdicts = [each.verdict for each in self.nodes.values() if each.verdict]
         if waits := sorted(verdict.waiting_for for verdict in verdicts if verdict.waiting_for):
             return Step(state, deletions, waits[0] + (f", and {len(waits) - 1} more" if waits[1:] else ""))
-        # Nodes that are down get the release without waves once it has passed, so they must not cut it short.
+        # Nodes that are down get the release without waves once the rollout has finished. So it must not
+        # finish early just because they are the only nodes left.
         postponed = any(each.in_waves and each.old for each in self.nodes.values())
         if postponed and not self.members:
             return Step(state, deletions, "a node that is Ready and is not being removed")
@@ -226,7 +234,8 @@ class WaveStep:
     def _within_budget(self, nodes: Sequence[NodeProgress]) -> list[PodRemoval]:
         """Return the deletions of these nodes' old pods that `maxUnavailable` or `maxSurge` allows now.
 
-        Dead and leaving nodes use none of the budget, or one of them could block a rollback.
+        Nodes that are not Ready or are being removed use none of the budget, or one of them could block a
+        rollback.
         """
         spent = sum(
             each.alive and (each.unavailable or (self._is_deleting(each) and not each.is_removal))
@@ -251,6 +260,7 @@ class WaveStep:
         return list(deletions.values())
 
     def _budgets(self) -> tuple[int, int]:
+        """Return `maxSurge` and `maxUnavailable` as numbers of nodes."""
         return self.view.daemonset.update_budgets(sum(not each.is_removal for each in self.nodes.values()))
 
     def _is_replaced(self, each: NodeProgress) -> bool:

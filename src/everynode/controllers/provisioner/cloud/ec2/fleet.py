@@ -37,7 +37,7 @@ _MOST_CLAIMS_REMEMBERED = 4096
 _SUBNET_FULL = "InsufficientFreeAddressesInSubnet"
 
 _Candidates = Mapping[tuple[str, str], Labels]
-"""A claim's choices in order of preference, each under its instance type and the subnet to launch it in."""
+"""A claim's choices in order of preference, keyed by instance type and subnet ID."""
 
 
 class FleetLauncher:
@@ -50,7 +50,7 @@ class FleetLauncher:
         self._offered: dict[str, tuple[float, set[str]]] = {}
         """For each instance type, when its zones were looked up, and those zones."""
         self._empty_fleets: OrderedDict[str, int] = OrderedDict()
-        """By a claim's UID, how many of its fleets are known to have launched nothing."""
+        """How many CreateFleet calls have launched nothing, by the claim's UID."""
 
     async def launch(
         self, claim: NodeClaim, node_class: NodeClass, choices: Sequence[Labels], on_no_capacity: OnNoCapacity
@@ -60,7 +60,8 @@ class FleetLauncher:
         if not candidates:
             return None
         request = await self._request(claim, node_class, candidates)
-        # A repeated token gets the first answer again, so it must change after a fleet that launched nothing.
+        # EC2 answers a repeated client token with the first result, so use a new token after a fleet that
+        # launched nothing.
         token = client_token(claim.uid, self._empty_fleets.get(claim.uid, 0), request)
         try:
             response = await self._aws.write(_CREATE_FLEET, **request, ClientToken=token)
@@ -75,7 +76,8 @@ class FleetLauncher:
         shortages = [(error, place) for error, place in failures if error.code in NO_CAPACITY_CODES]
         launched = next((each for each in response.get("Instances", ()) if each.get("InstanceIds")), None)
         for error, place in shortages:
-            # An error that names none of our overrides is about all of them.
+            # If nothing was launched, an error that names no single instance type and subnet applies to all
+            # of them.
             for each in [place] if place in candidates else () if launched else candidates:
                 if error.code != _SUBNET_FULL or not self._has_other_subnet(node_class, each[1]):
                     on_no_capacity(candidates[each], str(error))
@@ -155,7 +157,7 @@ class FleetLauncher:
             | ({} if spot else {"Priority": float(rank)})
             for rank, ((name, subnet), labels) in enumerate(candidates.items())
         ]
-        # On demand, our own order decides, because a catalog may hold negotiated prices.
+        # For on-demand instances, EC2 must follow our order, because a catalog may hold negotiated prices.
         options, strategy = (
             ("SpotOptions", "price-capacity-optimized") if spot else ("OnDemandOptions", "prioritized")
         )
@@ -201,7 +203,7 @@ class FleetLauncher:
         return any(each.zone == zone and self._free_addresses(each) for each in subnets)
 
     def _forget_if_missing(self, error: AwsError, request: Json) -> None:
-        """Have the launch template created again, if the error says that someone has deleted it."""
+        """If the error says that the launch template was deleted, have the next launch create it again."""
         if error.code.startswith("InvalidLaunchTemplate"):
             self._templates.forget(
                 request["LaunchTemplateConfigs"][0]["LaunchTemplateSpecification"]["LaunchTemplateName"]

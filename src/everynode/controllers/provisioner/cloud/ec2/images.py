@@ -1,4 +1,4 @@
-"""Finds the images that an EC2NodeClass selects: the newest for each kind of instance that they boot on."""
+"""Finds the AMIs that an EC2NodeClass selects: the newest for each architecture and accelerator type."""
 
 from collections.abc import Iterator, Sequence
 
@@ -62,7 +62,8 @@ def term_filters(term: SelectorTerm, id_filter: str, name_filter: str) -> list[J
 
 
 def _owners(term: AmiTerm) -> Json:
-    # Anyone can publish an image under any name. Tags are private to the account, and IDs are unique.
+    # Anyone can publish an image under any name, so a search by name is limited to trusted owners. Tags are
+    # private to the account and IDs are unique, so those searches need no limit.
     owners = [term.owner] if term.owner else ["self", "amazon"] if term.name else []
     return {"Owners": owners} if owners else {}
 

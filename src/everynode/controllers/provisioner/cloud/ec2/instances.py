@@ -38,7 +38,7 @@ class Instances:
         }
 
     async def of(self, claim_uid: str) -> list[Machine]:
-        """Return the live instances of one claim, or with an empty UID of all claims."""
+        """Return the live instances of one claim, or of all claims if `claim_uid` is empty."""
         return await self._owned({f"tag:{CLAIM_UID_TAG}": [claim_uid]} if claim_uid else {})
 
     async def terminate(self, machine: Machine) -> None:

@@ -13,9 +13,9 @@ from everynode.model.records import Json
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 5
-"""How long SQS may hold a request. The process cannot exit during one, so this is kept short."""
+"""The long-polling wait. The process cannot exit during a poll, so it is kept short."""
 _HIDDEN_SECONDS = 10
-"""A message that was not dealt with comes back after this long. A spot instance has two minutes."""
+"""The visibility timeout of a message. It is short because a spot instance gets only two minutes' notice."""
 
 
 class InterruptionLoop:
@@ -45,7 +45,8 @@ class InterruptionLoop:
         self._url = (
             self._url or (await self._aws.read("sqs.get_queue_url", QueueName=self._queue))["QueueUrl"]
         )
-        # Receiving counts as a write, because it hides the messages from a replica that may act.
+        # Receiving hides messages from other replicas, so it counts as a write, which only an unpaused leader
+        # makes.
         response = await self._aws.write(
             "sqs.receive_message",
             QueueUrl=self._url,

@@ -39,14 +39,14 @@ _DEFAULT_DISKS = {
 
 
 class LaunchTemplates:
-    """This cluster's launch templates. Each is named after its content, so none is ever changed."""
+    """This cluster's launch templates. Each is named by a hash of its content, so none is ever changed."""
 
     def __init__(self, aws: Aws, cluster_id: Callable[[], str]) -> None:
         self._aws, self._cluster_id = aws, cluster_id
         self._last_used: dict[str, float] = {}
 
     async def ensure(self, data: Json, tags: Labels) -> str:
-        """Return the name of the template with this content. It is created if it may not exist."""
+        """Return the name of the template with this content, and create it unless it is known to exist."""
         name = _PREFIX + client_token(self._cluster_id(), data)[:32]
         if name not in self._last_used:
             tagged = tag_specifications({**tags, CLUSTER_TAG: self._cluster_id()}, "launch-template")
@@ -106,10 +106,10 @@ def template_data(
 
 
 def _kubelet_labels(choices: Sequence[Labels]) -> Labels:
-    """Return the labels that the node registers with. The provisioner adds the others to the Node.
+    """Return the labels that the kubelet registers with. The provisioner adds the others to the Node later.
 
-    They must hold for every choice. A kubelet may not set most labels of Kubernetes' own domains, and labels
-    of instance types are left out so that a pool's claims share a template.
+    Only labels that all the choices share are used. A kubelet may not set most labels in Kubernetes' own
+    domains. Instance type labels are left out, so that a pool's claims can share one launch template.
     """
     common = set.intersection(*(set(labels.items()) for labels in choices))
     return {

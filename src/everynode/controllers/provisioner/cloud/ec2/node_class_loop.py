@@ -22,7 +22,10 @@ _REFRESH_EVERY = 60.0
 
 
 class NodeClassLoop:
-    """Resolves each node class when its spec changes, and once a minute, because AWS sends no changes."""
+    """Looks up the subnets, security groups and images that each EC2NodeClass selects.
+
+    It does so when the spec changes, and also once a minute, because AWS resources cannot be watched.
+    """
 
     def __init__(self, context: Context, ec2: Ec2, on_failure: Callable[[str, LauncherFailed], None]) -> None:
         self._context, self._ec2, self._on_failure = context, ec2, on_failure

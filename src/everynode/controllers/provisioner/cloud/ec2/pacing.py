@@ -7,9 +7,9 @@ _SHORTEST_GAP = 0.05
 
 
 class Pacer:
-    """Gives each call its time to be sent. Calls go at once until one is throttled.
+    """A rate limiter that adds no delay until a call is throttled, and then spaces calls out.
 
-    All callers share the gap, because the account's rate limit is shared too, also with other programs.
+    All callers share one gap between calls, because AWS applies its rate limit to the whole account.
     """
 
     def __init__(self) -> None:

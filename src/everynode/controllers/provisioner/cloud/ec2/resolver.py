@@ -14,13 +14,13 @@ from everynode.model.times import Instant
 
 
 class Resolver:
-    """Resolves node classes, and remembers the facts that a launch needs and a status does not hold."""
+    """Looks up what node classes select, and caches the EKS cluster's details and the subnets' free IPs."""
 
     def __init__(self, aws: Aws, cluster_name: str, cluster_id: Callable[[], str]) -> None:
         self._aws, self._cluster_name, self._cluster_id = aws, cluster_name, cluster_id
         self._cluster: EksCluster | None = None
         self.free_addresses: dict[str, int] = {}
-        """An estimate for each subnet. Launches lower it until the next lookup."""
+        """The estimated free IP addresses of each subnet. Launches lower it until the next lookup."""
 
     async def resolve(self, spec: Ec2Spec, now: Instant) -> SelectedResources:
         """Return what the spec selects. Raise `ValueError` if no user data can be built from it."""
@@ -51,7 +51,10 @@ class Resolver:
         )
 
     async def cluster_for(self, spec: Ec2Spec, *, fresh: bool = False) -> EksCluster:
-        """Return the cluster's details. A custom image that joins by itself needs none, and so no EKS."""
+        """Return the EKS cluster's details.
+
+        EKS is not asked for a custom image, whose user data is not ours.
+        """
         if spec.family == CUSTOM and not spec.alias[0]:
             return EksCluster(self._cluster_name)
         if fresh or self._cluster is None:

@@ -34,10 +34,11 @@ from everynode.placement.evictability import (
 SETTLED_AFTER = 15.0
 """An under-used node must have had the same workloads for this long, even if `consolidateAfter` is 0."""
 MOST_REPLACEMENTS = 3
-"""A node is not replaced as too small if it results from this many such replacements in a row."""
+"""After this many replacements in a row, a node that is still too small is not replaced again."""
 MOST_UNHEALTHY = "20%"
-"""If more nodes than this are not Ready, the cause is probably not in the nodes, and none is replaced."""
+"""If more nodes than this are not Ready, the fault is probably elsewhere, and none is replaced."""
 _SOON_AFTER_LAUNCH = 3600.0
+"""A replacement that is itself replaced within this many seconds counts towards `MOST_REPLACEMENTS`."""
 _RENEWALS = (RemovalReason.DRIFTED, RemovalReason.EXPIRED)
 
 
@@ -63,7 +64,7 @@ def replacement_streak(claim: NodeClaim, now: Instant) -> int:
 
 
 class CandidateRules:
-    """The rule for each reason, and the objections to acting on it."""
+    """Says which removal reasons apply to a node, and whether anything forbids its removal."""
 
     def __init__(self, context: PassContext) -> None:
         self._context, self._state = context, context.state
@@ -106,7 +107,8 @@ class CandidateRules:
         if reason is RemovalReason.UNHEALTHY or _is_forced(reason, candidate.claim):
             return ""
         for pod in self._pods_at_stake(candidate.node):
-            # The drain waits for budgets, so a budget only has to allow one eviction at a time.
+            # The drain evicts pods as their PodDisruptionBudgets allow, so it is enough that each allows one
+            # eviction.
             if pod_objection := self._pod_budgets.objection([pod]):
                 return f"pod {pod.key} {pod_objection}"
         return ""
@@ -146,7 +148,8 @@ class CandidateRules:
             return ""
         wait = pool.consolidate_after
         if claim.plan.command and self._context.destinations.awaited_daemon(node):
-            # No command can use this replacement, so each new attempt would add another.
+            # This replacement's daemons never became Ready, so no command can use it. Remove it even if the
+            # pool keeps empty nodes, or each new attempt would add another.
             wait = min(self._state.launch_timeout, wait if wait is not None else self._state.launch_timeout)
         return "runs no workload" if wait is not None and self._is_quiet_for(candidate, wait) else ""
 
@@ -162,7 +165,7 @@ class CandidateRules:
         return f"is older than {format_duration(claim.expire_after)}" if due else ""
 
     def _settled(self, candidate: Candidate) -> str:
-        """Apply the rule for consolidation, whose search then decides whether the node is under-used."""
+        """Return a phrase if the node may be considered for consolidation. The search makes the decision."""
         pool, _, node = candidate
         if not pool.consolidates_underutilized or not _is_in_service(node) or not self._has_workloads(node):
             return ""
@@ -191,6 +194,7 @@ class CandidateRules:
         return any(pod.is_workload for each in pods for pod in each)
 
     def _pods_at_stake(self, node: Node) -> Iterator[Pod]:
+        """Yield the node's workloads, and any other pod that is marked do-not-disrupt."""
         for pod in self._state.cluster.node_info(node.name).pods.values():
             if pod.deleted is None and (pod.is_workload or marked_do_not_disrupt(pod)):
                 yield pod
@@ -241,7 +245,7 @@ def _is_in_service(node: Node) -> bool:
 
 
 def _is_forced(reason: RemovalReason, claim: NodeClaim) -> bool:
-    """Return whether no pod can keep the node, because its `terminationGracePeriod` bounds the drain."""
+    """Return whether the node goes whatever its pods say, since `terminationGracePeriod` limits the drain."""
     return claim.termination_grace is not None and reason in (*_RENEWALS, RemovalReason.UNHEALTHY)
 
 
@@ -253,7 +257,7 @@ def _blocker(pod: Pod, reason: RemovalReason, claim: NodeClaim) -> EvictionBlock
         return EvictionBlocker.DO_NOT_DISRUPT
     if reason is RemovalReason.UNHEALTHY:
         return None
-    # If every Job or emptyDir kept its node, most nodes would never be renewed.
+    # If every Job or emptyDir volume blocked drift and expiry, most nodes would never be replaced.
     waived = (EvictionBlocker.JOB, EvictionBlocker.LOCAL_STORAGE) if reason in _RENEWALS else ()
     return eviction_blocker(pod, waived)
 

@@ -1,4 +1,4 @@
-"""What the steps of one disruption pass share: the cluster, the budgets, and a simulation of it."""
+"""The inputs that the steps of one disruption pass share: cluster state, budgets and the solver's result."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -25,10 +25,11 @@ class DisruptionRules:
 
     scope: Scope
     replace_after: float
+    """How long a daemon must lack room on a node before the node is replaced as too small."""
     unhealthy_after: float
-    """Zero means that no node is replaced for being unhealthy."""
+    """How long a node must be not Ready before it is replaced. Zero turns that off."""
     following_schedulers: frozenset[str] = frozenset()
-    """The values of `schedulerName` whose scheduler puts pods where a command plans them."""
+    """The `schedulerName` values of the schedulers that bind each moved pod to the node planned for it."""
 
 
 class PassContext:
@@ -41,17 +42,17 @@ class PassContext:
         self.budgets = {name: PoolBudget(state.cluster, pool, now) for name, pool in state.pools.items()}
         self.destinations = DestinationRules(state, now)
         self.wake_at: Instant | None = None
-        """The earliest of the times that `has_come` was asked about, and that are still to come."""
+        """The earliest future time that was passed to `has_come`. The next pass must run by then."""
 
     def has_come(self, when: Instant) -> bool:
-        """Return whether this time has come. If it has not, ask for a pass at that time."""
+        """Return whether `when` has been reached. If it has not, also schedule a pass for that time."""
         if self.now < when:
             self.wake_at = earliest(self.wake_at, when)
         return self.now >= when
 
     @cached_property
     def pods(self) -> list[Pod]:
-        """The pods that need room whatever this pass decides."""
+        """The pods that already need a node: pending ones, and those on nodes that are being removed."""
         return pods_needing_nodes(self.state)
 
     @cached_property
@@ -65,7 +66,7 @@ class PassContext:
 
     @cached_property
     def solution(self) -> Solution:
-        """Where `pods` would go."""
+        """The solver's placement of `pods`."""
         return solve(self.snapshot) if self.pods else Solution((), {}, (), 0.0)
 
     def snapshot_with(self, more: Sequence[Pod], closed: Collection[str]) -> Snapshot:

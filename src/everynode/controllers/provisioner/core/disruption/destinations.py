@@ -39,7 +39,10 @@ class DestinationRules:
         return None
 
     def _is_hopeless(self, daemon: Daemon, node: Node) -> bool:
-        """Return whether waiting cannot help. One broken DaemonSet must not stop all disruption."""
+        """Return whether the daemon will never be Ready on the node, so that waiting for it is pointless.
+
+        Otherwise one broken DaemonSet would stop all disruption.
+        """
         cluster = self._state.cluster
         unfit = any(hold.daemon.key == daemon.key for hold in self._state.reservations.of(node).unfit)
         if unfit and clashing_ports(daemon.requirements.ports, cluster.node_info(node.name).ports):

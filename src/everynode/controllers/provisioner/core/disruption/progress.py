@@ -1,4 +1,4 @@
-"""Takes each stored command a step further: it taints the nodes, waits, rechecks, and drains or cancels."""
+"""Advances each stored disruption command: taint the nodes, wait, recheck, and then drain or cancel."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,11 +25,11 @@ from everynode.reconcile.expectations import Write
 from everynode.solver.any_order import fits_in_any_order
 
 TAINTED_FOR = 1.0
-"""The seconds between tainting a node and the recheck, in which bindings in flight can land."""
+"""The seconds between tainting a node and rechecking it, so that bindings in flight can complete."""
 
 
 class _Obstacle(NamedTuple):
-    """Why a command's drain cannot start. A `final` obstacle cancels the command, and any other may pass."""
+    """Why a command's drain cannot start. A `final` obstacle cancels the command, and others delay it."""
 
     why: str
     final: bool = True
@@ -101,7 +101,7 @@ class CommandProgress:
         return []
 
     def _reasons_to_cancel(self, running: _Running) -> Iterator[str]:
-        """Yield what makes the command wrong or hopeless, as far as that shows without the solver."""
+        """Yield the reasons to cancel the command that can be found without running the solver."""
         claims, own = self._state.claims, {each.claim.name for each in running.members}
         for name in running.command.claims:
             if name not in own and name in claims and claims[name].deleted is None:
@@ -124,7 +124,7 @@ class CommandProgress:
         for pool in sorted({each.pool.name for each in running.members}):
             nodes = [each.node.name for each in running.members if each.pool.name == pool]
             if not context.budgets[pool].allows_drain(running.reason.in_budgets, nodes):
-                # Replacements that are already paid for are worth a wait.
+                # If replacements have been launched already, wait for the budget instead of cancelling.
                 yield _Obstacle(
                     f"the budgets of NodePool {pool} are used up", not running.command.replacements
                 )
@@ -141,7 +141,7 @@ class CommandProgress:
 
     @cached_property
     def _destination_of(self) -> dict[str, str]:
-        """The Node or NodeClaim on which each pod that needs room has it, by the pod's UID."""
+        """By pod UID, the Node or NodeClaim on which the solver places each pod that needs room."""
         return {pod.uid: name for name, pods in self._context.solution.on_existing.items() for pod in pods}
 
     def _fit_as_scheduled(self, pods: Sequence[Pod]) -> bool:
