@@ -1,4 +1,4 @@
-"""Decides whether pods find a node whatever the order of their evictions, and whichever nodes they are given.
+"""Decides whether evicted pods are sure to find a node, in whatever order and place they are scheduled.
 
 kube-scheduler does not know our packing. It takes the pods as they come, and gives each one any node that
 passes the filters. A pod is left without a node only if the other pods can block every node that it could
@@ -26,10 +26,10 @@ from everynode.solver.snapshot import Snapshot
 
 
 def order_dependent(groups: Sequence[PodGroup]) -> list[PodGroup]:
-    """Return the groups whose planned nodes may be closed to them until other pods have moved.
+    """Return the groups whose pods may not pass the filters on their planned nodes until others have moved.
 
-    Those are the pods that need another moving pod beside them, and the pods that share a rule about zones or
-    other wide domains with moving pods of another workload.
+    Those are pods with affinity to another moving pod, and pods that share a spread or anti-affinity term
+    with moving pods of another workload, unless its topology key is the hostname.
     """
     matched = {term for group in groups for term in group.matched_by}
     concerned = defaultdict[object, set[object]](set)

@@ -16,6 +16,7 @@ from everynode.solver.relaxation import relax
 from everynode.solver.snapshot import Snapshot
 
 _MOST_EXISTING = 64
+"""The most existing nodes in the linear program. More are merged by `_pooled`."""
 _TOLERANCE = 0.002
 
 

@@ -2,7 +2,7 @@
 
 1. The pods that already wait for a node get the free room first.
 2. Empty nodes are removed.
-3. The other candidates are sorted by how much of their price is wasted for each pod that would have to move
+3. The other candidates are sorted by their wasted price, divided by the number of pods that would move
    (`waste.py`), and are examined a batch at a time.
 4. For a batch, the solver that plans launches places the pods of several sets of its nodes, on the nodes that
    stay and on new ones. The set that saves the most, less a charge for the disruption, becomes a move.
@@ -36,9 +36,9 @@ _EVICTION_CHARGE = 0.05
 """When moves are compared, each eviction counts as this share of an average pod's hourly cost."""
 _SET_SIZES = (12, 8, 6, 4, 3, 2, 1)
 _MOST_EFFORT = 1150
-"""No further batch is begun if one like the last would take `MovePlanner.effort` beyond this."""
+"""The limit on `MovePlanner.effort`. A batch is not begun if one like the last would exceed it."""
 _EFFORT_FOR_A_BATCH = 600
-"""No further set of a batch's nodes is tried after this much."""
+"""The effort after which no further set of one batch's nodes is tried."""
 
 
 def consolidate(given: ConsolidationInput) -> ConsolidationResult:
@@ -120,7 +120,8 @@ class _Search:
         self._queue = sorted(nodes, key=lambda each: (each.name not in given.first, -gain_for_each_pod(each)))
         """The candidates that have not been examined, the most promising first."""
         if self._any_order and any(pod.node for pod in given.snapshot.pods):
-            self._queue = []  # The pods that are being moved now could take any room that a move counts on.
+            # The pods that are being moved now could take any room that a new move counts on.
+            self._queue = []
         # The solver fills nodes in order, so the nodes that are most likely to stay come first.
         order = {each.name: (1, wasted[each.name]) for each in nodes}
         in_order = sorted(snapshot.nodes, key=lambda each: order.get(each.node.name, (0, 0)))
@@ -141,7 +142,8 @@ class _Search:
             self._planner.apply(move)
             self._allowed.subtract(each.pool for each in batch if each.name in move.nodes)
             used = {*move.nodes, *move.on_existing}
-            # In any order, the pods of this move could take the room that a second one counts on.
+            # If the scheduler does not follow plans, this move's pods could take the room that a second move
+            # counts on. So stop after one.
             left = [] if self._any_order else self._queue
             self._queue = [each for each in left if each.name not in used and self._allowed[each.pool] > 0]
 
@@ -157,7 +159,8 @@ class _Search:
         chosen = [each for each in batch if best and each.name in best.nodes]
         if len(_within(chosen, self._allowed)) == len(chosen):
             return best
-        # Only some may go now. The others get no pods, so that they can follow without any pod moving twice.
+        # The budgets allow only some of these nodes to go now. Send no pods to the others, so that they can
+        # go later without any pod moving twice.
         closed = {each.name for each in chosen}
         return self._best(chosen, self._allowed, closed) or self._best(batch, self._allowed, ())
 

@@ -29,8 +29,9 @@ class ExistingCapacity:
         return any(self._nodes[place].admits(self._group) for place in np.flatnonzero(self._counts).tolist())
 
     def take(self, pods: int) -> int:
-        """Place up to this many pods on the first nodes that pass the filters, and return how many were
-        placed.
+        """Place up to this many pods on the first nodes that pass the filters.
+
+        Return how many were placed.
         """
         taken = 0
         if self._group.has_topology:

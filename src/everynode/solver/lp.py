@@ -33,8 +33,9 @@ class Program:
             self._highs.setOptionValue(option, value)
 
     def add_rows(self, least: Floats, columns: Indexes | None = None, weights: Floats | None = None) -> None:
-        """Add rows whose weighted sums must be at least `least`. `columns` and `weights` have a line for
-        each.
+        """Add rows whose weighted sums must be at least `least`.
+
+        `columns[i]` and `weights[i]` give the non-zero entries of new row `i`.
         """
         if columns is None or weights is None:
             columns, weights = np.zeros((len(least), 0), dtype=np.intp), np.zeros((len(least), 0))
@@ -48,7 +49,10 @@ class Program:
         weights: Floats | Sequence[Floats],
         most: Floats | None = None,
     ) -> None:
-        """Add columns with these costs and upper bounds. `rows` and `weights` have a line for each."""
+        """Add columns with these costs and upper bounds.
+
+        `rows[i]` and `weights[i]` give the non-zero entries of new column `i`.
+        """
         most = np.full(len(costs), np.inf) if most is None else most
         self._highs.addCols(len(costs), costs, np.zeros(len(costs)), most, *_sparse(rows, weights))
 
@@ -75,7 +79,7 @@ class Program:
 
 
 def _sparse(places: Indexes | Sequence[Indexes], weights: Floats | Sequence[Floats]) -> tuple[Any, ...]:
-    """Convert lines of indexes and weights to the compressed sparse format that HiGHS takes."""
+    """Convert one array of indexes and weights for each row or column to HiGHS's compressed sparse format."""
     if isinstance(places, np.ndarray):
         starts = np.arange(len(places), dtype=np.int32) * places.shape[1]
         return places.size, starts, places.astype(np.int32).ravel(), np.ravel(weights)

@@ -15,7 +15,7 @@ from everynode.solver.solve import solve
 
 
 class Removable(NamedTuple):
-    """A candidate that no rule protects."""
+    """A candidate node that no rule forbids removing, with its hourly price and its workload pods."""
 
     name: str
     pool: str
@@ -45,7 +45,8 @@ class MovePlanner:
     ) -> Iterator[Move]:
         """Yield moves that remove these nodes and save enough, cheapest first. `closed` nodes get no pods.
 
-        A tight packing seldom fits in any order. In that mode, a second proposal puts all pods on a new node.
+        With `any_order`, a tight packing seldom passes `is_safe`. So a second move follows that leaves the
+        existing nodes alone, and puts all the pods on new capacity.
         """
         names, cost = tuple(each.name for each in nodes), sum(each.price for each in nodes)
         snapshot = draining(self._snapshot, set(names))

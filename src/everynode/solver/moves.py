@@ -55,7 +55,7 @@ class ConsolidationResult:
     blocked: Mapping[str, str]
     """The candidates that must not be removed, each with the reason."""
     unexamined: frozenset[str]
-    """The candidates that the search had no effort left for. Begin the next search with them."""
+    """The candidates that the search did not reach within its limit. Begin the next search with them."""
 
 
 def within_price(launches: Sequence[Launch], limit: float) -> tuple[Launch, ...] | None:

@@ -130,7 +130,7 @@ def _within_limits(table: OfferingTable, queue: PodQueue, pool: int, headroom: F
         if (excess := _excess(table, packed_nodes, headroom)) <= 1:
             return packed_nodes
         tries.append((excess, price, packed_nodes))
-    # Not all pods will fit anyway, so do not pay much more in order to fit a few more.
+    # Some pods will be left out anyway, so do not pay much more just to fit a few more.
     least = min(excess for excess, _, _ in tries)
     _, price, packed_nodes = next(each for each in tries if each[0] <= least * _EXCESS_TOLERANCE)
     while (excess := _excess(table, packed_nodes, headroom)) > 1:

@@ -85,5 +85,5 @@ class PlannedNodeView(NodeView):
         return self._attached.plus(mounts.attachments for mounts in planned if mounts)
 
     def claim_users(self, mounts: Mounts) -> Sequence[Key]:
-        """Return nothing: `rwop_claims` has already withdrawn all but one user of each claim."""
+        """Return no users: `rwop_claims` has already left only one pod for each ReadWriteOncePod claim."""
         return ()

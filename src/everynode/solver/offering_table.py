@@ -34,7 +34,7 @@ class OfferingRows:
         """For each row, all the offerings that it represents."""
         self.classes: list[int] = []
         self.pools: list[int] = []
-        """For each row, the place of its pool in the snapshot."""
+        """For each row, the index of its pool in `Snapshot.pools`."""
         self.samples: list[tuple[Offering, Node]] = []
         """For each class, one offering and its simulated node."""
         for place, pool in enumerate(snapshot.pools):
@@ -65,7 +65,7 @@ class OfferingRows:
 
 
 KnownRows = dict[object, OfferingRows]
-"""Keeps rows between runs of the solver whose snapshots differ only in their pods, nodes and usage."""
+"""A cache of `OfferingRows`, for runs of the solver that differ only in their pods, nodes and usage."""
 
 
 class OfferingTable:

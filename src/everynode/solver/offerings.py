@@ -95,7 +95,8 @@ def _is_unavailable(unavailable: Collection[UnavailableOffering], labels: Labels
 
 def _overhead(pool: NodePool, node: Node, daemons: Sequence[Daemon]) -> Overhead:
     """Compute the resources and host ports that daemons and static pods take on a new node."""
-    # Count a daemon whose pods are being refused, for example by a quota: the node will outlive that.
+    # Count even a daemon whose pods the API server is refusing, for example by a quota. The node will still
+    # be there when the refusals stop.
     eligible = [replace(daemon, refused=False) for daemon in eligible_daemons(node, daemons)]
     needs = total(daemon.requirements.requests for daemon in eligible)
     # On a node of unlimited size, a daemon can fail to fit only because of a host port.

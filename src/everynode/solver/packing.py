@@ -90,8 +90,8 @@ def _round_down(problem: PackingProblem, left: Floats, relaxed: Relaxed) -> list
         quota = np.minimum(np.round(relaxed.assigned[offering]), left)
         wanted = relaxed.bins[offering] + 0.001
         while wanted >= 1 and quota.any():
-            # Each pattern is used for many bins, so the work hardly grows with the number of bins. That
-            # needs kinds with enough pods for all those bins.
+            # Use each pattern for many bins, so that the work hardly grows with the number of bins. Limit the
+            # repeats to what a typical kind has enough pods for.
             times = max(1, int(min(wanted * _BATCH, _typical_count(quota) / 2)))
             # Start with an even share of each kind, so that the last bins are not left with pods that combine
             # badly.
@@ -124,8 +124,8 @@ def _times(counts: Floats, load: Bin) -> int:
 def _greedy(problem: PackingProblem, left: Floats, value: Floats) -> list[Bin]:
     """Repeatedly add the bin with the most value for its price, until all pods are packed.
 
-    Whenever one bin could hold all the remaining pods, that ending is noted, and the cheapest of all endings
-    is returned.
+    Whenever a single bin could hold all the remaining pods, that also gives a complete packing. The cheapest
+    complete packing is returned.
     """
     left = left.copy()
     bins: list[Bin] = []

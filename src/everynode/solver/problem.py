@@ -49,8 +49,7 @@ class PackingProblem:
     """offering × resource: what one bin can hold."""
     price: Floats
     most: Floats
-    """offering × kind: how many pods fit in an otherwise empty bin. It is zero where the kind is not allowed.
-    """
+    """offering × kind: how many pods fit in an otherwise empty bin, or zero if the kind is not allowed."""
     clashes: Mapping[int, Indexes]
     """For each kind that has any, the other kinds that cannot share its bin. The relation is symmetric."""
 
@@ -88,10 +87,10 @@ class PackingProblem:
 def problem_for(
     need: Floats, room: Floats, price: Floats, allowed: Flags, cap: Floats, clashes: Mapping[int, Indexes]
 ) -> tuple[PackingProblem, Indexes]:
-    """Return a problem without the offerings that a cheaper one can replace, and the offerings that it has.
+    """Return a problem without the offerings that a cheaper one can replace, and the indexes of those kept.
 
     `allowed` is kind × offering, and `cap` is the most pods of each kind that one bin may hold. The offerings
-    are reduced first, on bits, because most of a large catalog is never worth launching.
+    are compared first, as packed bits, because most of a large catalog is never worth launching.
     """
     bits = np.packbits(allowed.T, axis=1)
     kept = _undominated(room, price, bits, lambda some, others: some & ~others == 0)

@@ -18,7 +18,7 @@ from everynode.solver.solution import PoolSummary
 
 
 def summarize_pools(snapshot: Snapshot) -> dict[str, PoolSummary]:
-    """Return, by name, the daemons that each pool's nodes would run, and why it can launch none, if so."""
+    """Return, by pool name, the daemons that its nodes would run, and any reason why it can launch none."""
     # A pool may leave a label open, such as the capacity type. Try each value that a daemon selects.
     selected = label_values(daemon.requirements for daemon in snapshot.daemons)
     expected = {

@@ -74,7 +74,7 @@ def _relax_grouped(problem: PackingProblem, counts: Floats, tolerance: float, ex
 
     most = np.minimum(problem.most, counts)
     # Unit prices are meaningful only for the offerings that are used. The bound is valid for any prices, so
-    # it tries those of each.
+    # it tries the prices of each of those offerings.
     used = grouped.bins > 1e-6
     by_unit_price = np.where(most[used] > 0, grouped.unit_price[used] @ problem.need.T, np.inf).min(
         axis=0, initial=np.inf

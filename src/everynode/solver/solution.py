@@ -21,8 +21,7 @@ class Overhead(NamedTuple):
     ports: Mapping[HostPort, str]
     """The host ports that are taken, each with a description of the pod that takes it."""
     port_conflicts: tuple[Key, ...]
-    """The DaemonSets that select the node, but cannot run there because another daemon takes their host port.
-    """
+    """The DaemonSets that select the node but cannot run there, because their host port is taken."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -82,7 +81,7 @@ class PoolSummary(NamedTuple):
     should_grow: bool
     """False for a pool that has a fixed size or is being deleted."""
     expected_but_excluded: frozenset[Key]
-    """The DaemonSets that would not run on an offering that their expect-nodes annotation demands."""
+    """The DaemonSets that would not run on an offering that their expect-nodes annotation selects."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,7 +19,7 @@ from everynode.solver.snapshot_changes import workloads_on
 
 
 def wasted_shares(snapshot: Snapshot) -> dict[str, float]:
-    """Return, for each node that has a price, the share of that price which its workloads are not worth."""
+    """Return, for each node that has a price, the share of that price that pays for unused room."""
     by_pool = defaultdict[str, list[ExistingNode]](list)
     for existing in snapshot.nodes:
         if instance_type_of(snapshot, existing.node):

@@ -29,7 +29,7 @@ class PassRunner:
         record_outcomes: Callable[[Sequence[Outcome]], None],
     ) -> None:
         self.turn = asyncio.Lock()
-        """A pass holds this from its plan to its last write, so that two cannot spend a pool's limit."""
+        """Held from a pass's planning to its last write, so that two cannot both use up a pool's limit."""
         self._source, self._kinds = state.cluster, kinds
         self._executor, self._record_outcomes = executor, record_outcomes
         self._copy = state.for_store(Store())

@@ -1,1 +1,1 @@
-"""The rightsize component, which corrects the sizes of the nodes that Karpenter launches."""
+"""The rightsize component, which replaces NodeClaims that Karpenter made too small for their daemons."""

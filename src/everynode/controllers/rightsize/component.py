@@ -77,7 +77,7 @@ class Rightsize(Component):
 
     @property
     def _active(self) -> bool:
-        """Whether to queue work. Nothing drains a follower's queues, and `lead` queues everything."""
+        """Whether to queue work. Only the leader has workers, and `lead` queues everything when it starts."""
         return self.context.leadership.leading and self.context.synced()
 
     def _on_claim(self, _: NodeClaim | None, new: NodeClaim | None) -> None:
@@ -111,7 +111,7 @@ class Rightsize(Component):
                 self._report(outcome.action.events)
 
     def _report(self, events: Iterable[EventSpec]) -> None:
-        """Log and count one action's Events. Events can be dropped, and each launch must leave a record."""
+        """Log and count one action's Events. Events can be dropped, so the log is the reliable record."""
         for event in {(event.reason, event.message): event for event in events}.values():
             level = logging.WARNING if event.warning else logging.INFO
             log.log(level, event.reason, extra={"component": "rightsize", "why": event.message})

@@ -48,7 +48,7 @@ class SchedulerComponent(Component):
         context.metrics.register(_Metrics(self._scheduler))
 
     async def lead(self) -> None:
-        """Schedule pods for one term, with a bounded number of writes in flight."""
+        """Schedule pods for as long as this replica leads, with a bounded number of writes in flight."""
         executor, loop = self.context.executor, self._scheduler.begin()
         decisions: set[asyncio.Task[None]] = set()
         reports: set[asyncio.Task[None]] = set()

@@ -61,7 +61,7 @@ class LaunchBackoff:
         return dict(sorted(stored.items(), key=lambda item: -item[1].count)[:_MOST_STORED])
 
     def _valid_attempts(self, pool: NodePool) -> dict[str, Attempts]:
-        """Return the pool's attempts whose pod still waits, and since which the pool was not edited."""
+        """Return the pool's attempts, unless their pod has stopped waiting or the pool was edited since."""
         return {
             fingerprint: attempts
             for fingerprint, attempts in pool.observations.attempts.items()

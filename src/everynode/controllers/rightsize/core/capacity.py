@@ -63,7 +63,7 @@ BATCH_IDLE, BATCH_MAX = 2.0, 10.0
 RECHECK_AFTER = 5.0
 """Requests that have an answer are checked again this often."""
 _REMOVED_AFTER = 30.0
-"""After a request's deadline, its author has this many seconds to remove it."""
+"""The seconds after its deadline at which we remove a request that its author has left behind."""
 
 
 @dataclass(slots=True)
@@ -79,12 +79,13 @@ class CapacityRound:
     snapshot: Snapshot | None = None
     """What to solve, or None if nothing is to be launched in this round."""
     proven_types: dict[str, Catalog] = field(default_factory=dict)
-    """By pool, the instance types that Karpenter is known to offer."""
+    """By pool, the instance types that appear in claims that Karpenter has launched, and so surely exist."""
 
     def solve(self) -> Solution | None:
-        """Place the pods. This reads only the round, so it can run on any thread.
+        """Run the solver. This reads only the round, so it can run on any thread.
 
-        A catalog can have types that the region or the node class lacks, so those are a last resort.
+        It tries the proven types first, because the catalog may list types that the region or the node class
+        lacks.
         """
         if self.snapshot is None:
             return None
@@ -106,7 +107,7 @@ class CapacityPlanner:
         if not self._is_due(nodes, now):
             return None
         self._last_round, batch = now, CapacityRound()
-        # A replacement that was accepted keeps its share of the pool's budget.
+        # Requests that were accepted earlier go first, so that they keep their share of the pool's budget.
         for node in sorted(nodes, key=lambda node: capacity_answer_of(node) is None or _is_refused(node)):
             request = capacity_request_of(node)
             assert request is not None
@@ -201,7 +202,10 @@ class CapacityPlanner:
         return objections[0] if all(objections) else ""
 
     def _is_launching(self, now: Instant) -> bool:
-        """Return whether an earlier round's claim is starting. Later requests wait, and then share nodes."""
+        """Return whether a claim from an earlier round is still starting.
+
+        New requests wait, and are batched.
+        """
         starting = (
             mark_of(claim)
             for claim in self._fleet.claims.values()
@@ -225,7 +229,7 @@ class CapacityPlanner:
         return dataclasses.replace(snapshot, usage={pool.name: fleet.usage(pool) for pool in pools})
 
     def _takes_no_pods(self, node: Node) -> bool:
-        """Return whether the node is starved itself, or has no claim for Karpenter to register it with."""
+        """Return whether the node is starved itself, or is unregistered and has no NodeClaim."""
         unregistered = any(taint.key == UNREGISTERED for taint in node.taints)
         return bool(starved_daemons(self._fleet.reservations.of(node))) or (
             unregistered and claim_of(self._cluster, node) is None
@@ -246,7 +250,8 @@ class CapacityPlanner:
         pool, creates = launches[0].offering.pool, dict[str, Create]()
         for launch in launches:
             uids = sorted(pod.uid for pod in launch.pods)
-            # Other pods may have filled the node that was launched for the same pods before.
+            # Take an unused name. A claim for the same pods may exist already, and have been filled by other
+            # pods.
             names = (name_for(pool, [*uids, str(number)]) for number in count())
             name = next(name for name in names if name not in self._fleet.claims)
             if objection := self._log.objection(pool, name, now, beside=len(creates)):

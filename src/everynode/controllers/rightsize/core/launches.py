@@ -49,7 +49,7 @@ _PROVIDER_LABELS = (
 
 
 def name_for(pool: NodePool, subject: Iterable[str]) -> str:
-    """Return the name of the claim that is launched in the pool for this subject."""
+    """Return a claim name that is derived from `subject`, the UIDs of what the claim is launched for."""
     return f"{pool.name[:_LONGEST_PREFIX].rstrip('.-')}-rs-{digest(*subject)}"
 
 
@@ -70,7 +70,7 @@ def claim_manifest(
     replaces: tuple[str, ...],
     smaller_node_holds: dict[str, int],
 ) -> Json:
-    """Return a marked NodeClaim that Karpenter takes for one of its own, and does not find drifted."""
+    """Return a marked NodeClaim that Karpenter treats as its own, and does not consider drifted."""
     node_class = pool.node_class
     labels = {**labels, **pool.node_labels, POOL_LABEL: pool.name}
     if node_class.keys() >= {"group", "kind", "name"}:
@@ -100,7 +100,7 @@ class LaunchLog:
         self._fleet, self._cap = fleet, cap
 
     def plan_start(self, name: str) -> Plan:
-        """Give the pool an empty log if it has none. From that, `everynode fix` knows that rightsize runs."""
+        """Give the pool an empty log if it has none. The log tells `everynode fix` that rightsize runs."""
         pool = self._fleet.pools.get(name)
         if pool is None or LAUNCH_LOG in pool.annotations:
             return Plan()
@@ -114,7 +114,7 @@ class LaunchLog:
         )
 
     def objection(self, pool: NodePool, name: str, now: Instant, beside: int = 0) -> str:
-        """Return why the claim may not be created beside that many others, or an empty string."""
+        """Return why the claim may not be created, or an empty string. `beside` counts others in the plan."""
         recent = _recent(pool, now)
         if len(recent) + beside >= self._cap:
             return f"the NodePool {pool.name} has reached --rightsize-max-launches ({self._cap} an hour)"

@@ -35,7 +35,8 @@ def unmark(marked: NodeClaim | Node, why: str, events: tuple[EventSpec, ...] = (
 def restore_mark(node: Node | None) -> list[Patch]:
     """Return the patch that puts back our do-not-disrupt annotation, if the marked node has lost it.
 
-    The guard removes that annotation from a node that it has held, if it set it before Karpenter copied ours.
+    That can happen if the guard annotated the new node before Karpenter copied the claim's annotations to it.
+    The guard then takes the annotation for its own, and removes it when its hold ends.
     """
     mark = mark_of(node) if node else None
     if node is None or mark is None or not mark.owns_do_not_disrupt or DO_NOT_DISRUPT in node.annotations:

@@ -106,7 +106,7 @@ class PodBinder:
             self._forget_assumed_volumes(attempt)
 
     def stop(self) -> None:
-        """Drop all attempts, at the end of a term as leader."""
+        """Drop all attempts, when this replica stops leading."""
         for key in list(self._attempts):
             self.forget(key)
 
@@ -115,7 +115,10 @@ class PodBinder:
         self._due[key] = None
 
     def storage_changed(self, claim: Key | None = None) -> bool:
-        """Recheck the pods that wait for this claim, or with None for any. Return True if any does."""
+        """Recheck the pods that wait for this claim, or for any claim if None.
+
+        Return True if there are any.
+        """
         keys = [
             key
             for key, attempt in self._awaiting_volumes.items()

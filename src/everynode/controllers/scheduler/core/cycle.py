@@ -36,8 +36,9 @@ from everynode.reconcile.actions import earliest
 
 _ROWS_AT_ONCE = 256
 _MOST_HIGHER_PRIORITY_CHECKS = 16
-# Each failed attempt delays the next round of retries by about ten times its estimated CPU time, so that
-# unschedulable pods cannot keep the scheduler busy.
+# Each failed attempt extends a "pause", during which unschedulable pods are not retried for general changes.
+# It grows by about ten times the attempt's estimated CPU time, so that such pods cannot keep the scheduler
+# busy.
 _PAUSE_PER_ATTEMPT = 0.002
 _PAUSE_PER_NODE_CHECKED = 0.0001
 _SHORTEST_PAUSE = 0.02
@@ -50,14 +51,14 @@ class SchedulingError(Exception):
 
 
 class ClusterEvent(Enum):
-    """The triggers that many groups wait for. A node's name or a claim's key can also be a trigger."""
+    """The changes that many groups of pods wait for. A node's name or a claim's key can also be a trigger."""
 
     ANY_NODE = auto()
     """Any node has changed, or the pods on it."""
     RULES = auto()
     """A DaemonSet, a storage object or a namespace has changed."""
     PLANS = auto()
-    """A NodeClaim's launch plan or planned moves have changed, or how far its node has started."""
+    """A NodeClaim's launch plan, its planned moves or its startup progress has changed."""
     PREEMPTION_DONE = auto()
     """No preemption is in progress any longer."""
 
@@ -76,7 +77,7 @@ class PreemptionRun:
 
 
 class SchedulingLoop:
-    """The scheduler's state for one term as leader. `Scheduler` tells it about the cluster's changes."""
+    """The scheduler's state for as long as this replica leads. `Scheduler` tells it about changes."""
 
     def __init__(self, arrays: NodeArrays, name: str, results: Counter[str]) -> None:
         self.timers = Timers()

@@ -28,9 +28,9 @@ from everynode.placement.node_arrays import NodeArrays
 
 _MOST_DAEMONS_NAMED = 8
 _PLANNED_FOR_POD = 1000.0
-"""The extra score of a node with an open slot for the pod. It outweighs all other scores together."""
+"""The bonus for a node that the provisioner planned this pod for. It outweighs all other scores together."""
 _PLANNED_FOR_OTHERS = -2.0
-"""The extra score of a node with open slots for other pods. It cancels the attraction of its empty room."""
+"""The penalty for a node that is planned for other pods. It offsets the high score of an empty node."""
 
 
 @dataclass(slots=True)
@@ -63,7 +63,7 @@ class FitError:
 
 
 class KeptOut(NamedTuple):
-    """A pod fits only on new nodes that are kept for other pods. The first of them opens at `until`."""
+    """The result for a pod that fits only on new nodes that are reserved for other pods until `until`."""
 
     until: Instant
     message: str

@@ -19,9 +19,9 @@ from everynode.model.pods import Pod
 from everynode.model.times import Instant
 
 FOLLOWED_FOR = 60.0
-"""How many seconds a plan outlasts its new node's initialization, or its removed NodeClaim."""
+"""How long a plan is followed after its new node is initialized, or after its old NodeClaim has gone."""
 LONGEST_WAIT = 30.0
-"""How many seconds a new node keeps out other pods, from the first time that it keeps one out."""
+"""The most seconds that a new node is reserved for its planned pods, from when it first refuses another."""
 
 
 class PlannedSlots:
@@ -44,7 +44,10 @@ class PlannedSlots:
         self._totals: dict[str, Counter[str]] = {}
         self._starting: set[str] = set()
         self._closed_until: dict[str, Instant | None] = {}
-        """For each place with a launch plan, until when it keeps out other pods, or None before the first."""
+        """For each place with a launch plan, until when it refuses other pods.
+
+        None until it has refused one.
+        """
         self._stale: set[str] = set()
         self._open_on: dict[str, Counter[str]] = {}
         self._open_for: dict[str, dict[str, int]] = {}
@@ -56,7 +59,7 @@ class PlannedSlots:
         return bool(self._totals)
 
     def on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> bool:
-        """Take in a change to a NodeClaim. Return True if it may have changed a plan."""
+        """Handle a change to a NodeClaim. Return True if it may have changed a plan."""
         changed = False
         if old is not None:
             changed = self._launches.pop(old.name, None) is not None or old.uid in self._moves
@@ -87,7 +90,7 @@ class PlannedSlots:
             self._stale.add(node)
 
     def refresh(self, now: Instant) -> None:
-        """Drop the plans that have expired, and work out what the others want in each place."""
+        """Drop the expired plans, and add up the pods that the others plan for each place."""
         if now < self._refresh_at:
             return
         self._expire(now)
@@ -116,10 +119,10 @@ class PlannedSlots:
         return self._open_on.keys()
 
     def closed_until(self, node: Node, pod: Pod, now: Instant) -> Instant | None:
-        """Return until when a new node keeps out a pod that fits there, or None if the pod may go there.
+        """Return until when a new node refuses a pod that fits there, or None if the pod may go there.
 
-        It keeps out a pod that it has no slot for while pods that it has slots for are pending. It also keeps
-        out a pod whose own node is still starting, because that node would otherwise be left unused.
+        It refuses a pod that it has no slot for while pods that it does have slots for are pending. It also
+        refuses a pod whose own planned node is still starting, because that node would otherwise stay empty.
         """
         if node.name not in self._closed_until:
             return None

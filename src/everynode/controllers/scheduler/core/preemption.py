@@ -117,7 +117,8 @@ class PreemptionSearch:
         )
         preemptions = filter(None, (self.on(node, tier) for tier in PreemptionTier))
         if any_rank and (mildest := next(preemptions, None)) and mildest.immediate:
-            return None  # It would take the same held room whether or not those pods end.
+            # The pod would take the same held room whether or not those pods end, so it need not wait.
+            return None
         if outranked and self._fits(node, outranked, self._cannot_override):
             return math.inf
         others = [pod.deleted for pod in any_rank if pod.deleted is not None and not self._outranks(pod)]
@@ -252,8 +253,8 @@ class PreemptionSearch:
     def _may_have_room(self, node: Node, tier: PreemptionTier) -> bool:
         """Return whether the node would have enough resources without its lower-priority pods.
 
-        This is much cheaper than a search for victims. It is checked in the first tier only, which saves the
-        nodes that pass for the daemons' tier.
+        This is much cheaper than a search for victims. It runs only in the WORKLOADS tier, and records the
+        nodes that pass, so that the DAEMONS tier searches only those.
         """
         if tier is not PreemptionTier.WORKLOADS:
             return True
@@ -269,7 +270,7 @@ class PreemptionSearch:
         return pod.requirements.priority < self._pod.requirements.priority and not pod.is_static
 
     def _outranked_on(self, node: Node) -> list[Pod]:
-        """Return the node's pods that may be victims. A running pod that we cannot judge is never one."""
+        """Return the node's pods that may be victims. A running pod with an unsupported feature never is."""
         outranked = filter(self._outranks, self._cluster.node_info(node.name).pods.values())
         return [pod for pod in outranked if not (pod.active and unsupported_feature(pod.requirements))]
 

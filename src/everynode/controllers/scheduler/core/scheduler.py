@@ -58,7 +58,7 @@ class Scheduler:
             self._wake()
 
     def _on_room(self, node: str | None) -> None:
-        """Handle a change in one node's room, or with None in the daemons of all nodes."""
+        """Handle a change in one node's room, or in the daemons of all nodes if `node` is None."""
         self._changed(node, ClusterEvent.RULES if node is None else ClusterEvent.ANY_NODE)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
@@ -72,7 +72,7 @@ class Scheduler:
             self._changed(nominated_node, ClusterEvent.ANY_NODE)
 
     def _on_occupant(self, node: str, old: Pod | None, new: Pod | None) -> None:
-        """Handle an assumed pod that has expired, or a placed pod that affects others differently now."""
+        """Handle an assumed pod that has expired, or a change to a bound pod that can affect other pods."""
         if self.loop is None:
             return
         self.loop.slots.on_occupant(node)
@@ -110,7 +110,7 @@ class Scheduler:
             self._changed(old.node, ClusterEvent.ANY_NODE)
 
     def _storage_changed(self, claim: Key | None) -> None:
-        """Recheck the bindings that wait for this claim, or with None for any claim."""
+        """Recheck the bindings that wait for this claim, or for any claim if it is None."""
         if self.loop is not None and self.loop.binder.storage_changed(claim):
             self._wake()
 

@@ -1,4 +1,4 @@
-"""The two things that all parts of the scheduler use: tasks for the runtime to execute, and timers."""
+"""Tasks and timers, which every part of the scheduler uses."""
 
 import heapq
 import itertools
