@@ -16,8 +16,7 @@ POOL = manifest(
     "general",
     spec={
         "limits": {"cpu": str(LIMIT)},
-        # Consolidation can resume after an hour, so it is left to `fleets.py`, which waits for longer.
-        "disruption": {"consolidationPolicy": "WhenEmpty", "consolidateAfter": "20s"},
+        "disruption": {"consolidateAfter": "20s"},
         "template": {"metadata": {"labels": {"tier": "a"}}, "spec": {"requirements": []}},
     },
 )

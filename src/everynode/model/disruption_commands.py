@@ -1,4 +1,4 @@
-"""The annotations in which the provisioner stores a disruption, on each NodeClaim that it removes."""
+"""The annotations on NodeClaims in which the provisioner stores the state of its disruption queue."""
 
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ from everynode.model.times import Instant
 
 COMMAND = "everynode.io/disruption"
 BACKOFF = "everynode.io/disruption-backoff"
+COOL_DOWN = "everynode.io/cool-down"
 VERSION = 1
 
 
@@ -36,7 +37,21 @@ class DisruptionBackoff(ApiStruct, frozen=True):
     """The generation of the NodePool. Editing the pool ends the back-off."""
 
 
-_Stored = TypeVar("_Stored", DisruptionCommand, DisruptionBackoff)
+class CoolDown(ApiStruct, frozen=True):
+    """Until when a node that has received moved pods is not consolidated."""
+
+    version: int
+    until: Instant
+    workloads: int
+    """How many workloads the node then had. The cool-down does not apply while it has fewer."""
+
+
+_Stored = TypeVar("_Stored", DisruptionCommand, DisruptionBackoff, CoolDown)
+
+
+def encode(stored: _Stored) -> str:
+    """Return the value of the annotation that stores this."""
+    return msgspec.json.encode(stored).decode()
 
 
 def command_of(claim: Object) -> DisruptionCommand | None:
@@ -47,6 +62,11 @@ def command_of(claim: Object) -> DisruptionCommand | None:
 def backoff_of(claim: Object) -> DisruptionBackoff | None:
     """Return the NodeClaim's back-off, or None if there is none or it cannot be read."""
     return _read(claim.annotations.get(BACKOFF), DisruptionBackoff)
+
+
+def cool_down_of(claim: Object) -> CoolDown | None:
+    """Return the NodeClaim's cool-down, or None if there is none or it cannot be read."""
+    return _read(claim.annotations.get(COOL_DOWN), CoolDown)
 
 
 def _read(text: str | None, struct: type[_Stored]) -> _Stored | None:

@@ -2,7 +2,6 @@
 
 import pytest
 
-from everynode.controllers.provisioner.core.disruption.activity import COOL_DOWN
 from everynode.controllers.provisioner.core.disruption.candidates import SETTLED_AFTER
 from everynode.controllers.provisioner.core.pools import plan_pool_update
 from everynode.model.disruption_commands import command_of
@@ -357,18 +356,38 @@ def test_a_search_waits_a_minute_at_most_for_other_nodes_to_settle(busy_for, sta
     assert (second, writes) == (starts_after, ["DisruptionStarted n"])
 
 
-@pytest.mark.parametrize("a_workload_leaves", [False, True])
-def test_moved_pods_do_not_move_again_within_the_cool_down(a_workload_leaves):
-    now, pinned = T0 + SETTLED_AFTER, workload("pinned", "o", cpu="1", annotations=KEPT)
+MOVED_AT = T0 + SETTLED_AFTER + 1
+
+
+def moving_to_another_node():
+    """The drain of `n` has begun, and its pod has a successor on `o`, which is itself too large."""
+    pinned = workload("pinned", "o", cpu="1", annotations=KEPT)
     scene = Scene(
         consolidating(), *OVERSIZED, claim("o", types=("large",)), node("o", "large", cpu="8"), pinned
     )
-    assert (scene.disrupt(now), scene.disrupt(now + 1)) == (["DisruptionStarted n"], ["Underutilized n"])
+    assert scene.disrupt(MOVED_AT - 1) + scene.disrupt(MOVED_AT) == ["DisruptionStarted n", "Underutilized n"]
+    scene.remove("Pod", "web")
+    scene.put(workload("successor", "o", cpu="1", created=MOVED_AT), workload("pinned", "o", cpu="1"))
+    return scene
+
+
+@pytest.mark.parametrize("restart", ["never", "during the drain", "after the drain"])
+def test_moved_pods_do_not_move_again_within_the_cool_down(restart):
+    scene = moving_to_another_node()
+    if restart == "during the drain":
+        scene = Scene(*scene.manifests.values())
     for kind in ("NodeClaim", "Node"):
         scene.remove(kind, "n")
-    scene.put(workload("successor", "o", cpu="1"), workload("pinned", "o", cpu="1"))
-    scene.remove("Pod", "web")
-    if a_workload_leaves:
-        scene.remove("Pod", "pinned")
-    assert list(chosen(scene, now + COOL_DOWN)) == (["o"] if a_workload_leaves else [])
-    assert a_workload_leaves or list(chosen(scene, now + 1 + COOL_DOWN)) == ["o"]
+    scene.disrupt(MOVED_AT + 1)
+    if restart == "after the drain":
+        scene = Scene(*scene.manifests.values())
+    assert (chosen(scene, MOVED_AT + 3599), scene.last_pass.wake_at) == ({}, MOVED_AT + 3600)
+    assert chosen(scene, MOVED_AT + 3600) == {"o": "Underutilized"}
+
+
+def test_a_scale_down_ends_the_cool_down():
+    scene = moving_to_another_node()
+    scene.disrupt(MOVED_AT + 1)
+    for kind, name in (("NodeClaim", "n"), ("Node", "n"), ("Pod", "pinned")):
+        scene.remove(kind, name)
+    assert chosen(scene, MOVED_AT + 1 + SETTLED_AFTER) == {"o": "Underutilized"}

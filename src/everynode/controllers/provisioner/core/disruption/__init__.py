@@ -5,6 +5,7 @@
 3. `commands.py` stores the command on the NodeClaims, and launches its replacements.
 4. `progress.py` taints the nodes, waits for the replacements, and checks the command again. It then deletes
    the claims, which starts the drain, or it cancels the command.
+5. `cool_down.py` marks the nodes that received the pods, so that consolidation leaves them alone for a while.
 
 `queue.py` runs these steps as one pass, and remembers what is not stored in the cluster.
 """

@@ -1,11 +1,10 @@
 """Records when workloads last came to or left each node, which the API does not store."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
 from everynode.controllers.provisioner.core.cluster_state import ClusterState, has_disrupted_taint
-from everynode.model.fingerprints import fingerprint
 from everynode.model.karpenter import NODE_CLAIM, NodeClaim
 from everynode.model.nodes import NODE, Node
 from everynode.model.planned_moves import moves_of
@@ -13,10 +12,16 @@ from everynode.model.pods import Pod
 from everynode.model.policies import DISRUPTION_BUDGET
 from everynode.model.times import Instant
 
-COOL_DOWN = 3600.0
-"""A node that received moved pods is not consolidated for this long, or until a workload leaves it."""
 _LATEST_SUCCESSOR = 60.0
 """A moved pod's successor is expected until this many seconds after the old node has gone."""
+
+
+class RecentDrain(NamedTuple):
+    """The drain of a command's node, whose pods' successors may still be arriving on other nodes."""
+
+    began: Instant
+    fingerprints: frozenset[str]
+    expected_until: Instant
 
 
 class Activity(NamedTuple):
@@ -26,8 +31,7 @@ class Activity(NamedTuple):
     """When this replica began to lead. Nothing is known about earlier times."""
     last_pod_event: Mapping[str, Instant]
     tainted_at: Mapping[str, Instant]
-    cooling_down: frozenset[str]
-    """The nodes that recently received moved pods."""
+    drains: Sequence[RecentDrain]
     changes: int
     """It grows whenever the room on a node, a pod's annotations or a PodDisruptionBudget change."""
 
@@ -40,9 +44,7 @@ class ActivityTracker:
         self._since, self._changes = clock(), 0
         self._last_pod_event: dict[str, Instant] = {}
         self._tainted_at: dict[str, Instant] = {}
-        self._received_at: dict[str, Instant] = {}
-        self._moving: dict[str, tuple[set[str], Instant]] = {}
-        """For each drain of a command, the fingerprints of its pods and until when they may arrive."""
+        self._drains: dict[str, RecentDrain] = {}
         state.cluster.subscribe(NODE_CLAIM, self._on_claim)
         state.cluster.subscribe(NODE, self._on_node)
         state.cluster.subscribe(DISRUPTION_BUDGET, self._on_change)
@@ -53,13 +55,12 @@ class ActivityTracker:
         self._since = self._clock()
 
     def current(self, now: Instant) -> Activity:
-        self._received_at = {name: at for name, at in self._received_at.items() if now < at + COOL_DOWN}
-        self._forget_ended_moves(now)
+        self._forget_old_drains(now)
         return Activity(
             self._since,
             dict(self._last_pod_event),
             dict(self._tainted_at),
-            frozenset(self._received_at),
+            list(self._drains.values()),
             self._changes,
         )
 
@@ -73,18 +74,18 @@ class ActivityTracker:
             self._tainted_at.pop(old.name, None)
             if new is None:
                 self._last_pod_event.pop(old.name, None)
-                self._received_at.pop(old.name, None)
 
     def _on_claim(self, old: NodeClaim | None, new: NodeClaim | None) -> None:
         now = self._clock()
         if (claim := new or old) and claim.deleted is not None and (moves := moves_of(claim)):
-            fingerprints = {key for totals in moves.values() for key in totals}
-            self._moving[claim.uid] = fingerprints, inf if new else now + _LATEST_SUCCESSOR
+            fingerprints = frozenset(key for totals in moves.values() for key in totals)
+            until = inf if new else now + _LATEST_SUCCESSOR
+            self._drains[claim.uid] = RecentDrain(claim.deleted, fingerprints, until)
         if new is None:
-            self._forget_ended_moves(now)  # A follower never calls `current`.
+            self._forget_old_drains(now)  # A follower never calls `current`.
 
-    def _forget_ended_moves(self, now: Instant) -> None:
-        self._moving = {uid: (keys, until) for uid, (keys, until) in self._moving.items() if now < until}
+    def _forget_old_drains(self, now: Instant) -> None:
+        self._drains = {uid: drain for uid, drain in self._drains.items() if now < drain.expected_until}
 
     def _on_occupant(self, node: str, old: Pod | None, new: Pod | None) -> None:
         if old is not None and new is not None and old.annotations != new.annotations:
@@ -92,10 +93,4 @@ class ActivityTracker:
         pod = new or old
         if pod is None or (old and new) or not pod.is_workload or node not in self._state.cluster.nodes:
             return
-        now = self._last_pod_event[node] = self._clock()
-        if new is None:
-            if pod.node:  # Otherwise it was only assumed, and its binding failed.
-                self._received_at.pop(node, None)
-        # Look at where pods arrive, because kube-scheduler does not send them where the command planned.
-        elif any(now < until and fingerprint(new) in keys for keys, until in self._moving.values()):
-            self._received_at[node] = now
+        self._last_pod_event[node] = self._clock()

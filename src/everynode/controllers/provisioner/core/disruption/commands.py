@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-import msgspec
-
 from everynode.controllers.provisioner.core.claims import claim_name, create_claim
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.disruption.candidates import Candidate, replacement_streak
@@ -17,6 +15,7 @@ from everynode.model.disruption_commands import (
     DisruptionBackoff,
     DisruptionCommand,
     backoff_of,
+    encode,
 )
 from everynode.model.fingerprints import digest
 from everynode.model.karpenter import NODE_CLAIM, NodeClaim, NodePool
@@ -82,7 +81,7 @@ def new_command(state: ClusterState, proposal: Proposal, now: Instant) -> NewCom
         )
         if replacements:
             message += f" It waits for {', '.join(replacements)}."
-        body = {"metadata": {"annotations": {COMMAND: _encode(command), MOVES: moves}}}
+        body = {"metadata": {"annotations": {COMMAND: encode(command), MOVES: moves}}}
         event = EventSpec(NODE_CLAIM, claim, "DisruptionStarted", message)
         marks.append(Patch(NODE_CLAIM, claim, body, why=message, events=(event,)))
     return NewCommand(
@@ -104,7 +103,7 @@ def cancel_command(
         earlier = current_backoff(pool, claim)
         failures = earlier.failures if earlier else 0
         until = int(now + exponential_backoff(failures, first=FIRST_PAUSE, longest=LONGEST_PAUSE))
-        annotations[BACKOFF] = _encode(DisruptionBackoff(VERSION, failures + 1, until, pool.generation))
+        annotations[BACKOFF] = encode(DisruptionBackoff(VERSION, failures + 1, until, pool.generation))
     message = f"The node is not removed as {command.reason} after all: {why}."
     event = EventSpec(NODE_CLAIM, claim, CANCELLED, message, warning=True)
     return Patch(NODE_CLAIM, claim, {"metadata": {"annotations": annotations}}, why=message, events=(event,))
@@ -118,7 +117,3 @@ def current_backoff(pool: NodePool, claim: NodeClaim) -> DisruptionBackoff | Non
 
 def _workload_uids(state: ClusterState, node: str) -> frozenset[str]:
     return frozenset(pod.uid for pod in state.cluster.node_info(node).pods.values() if pod.is_workload)
-
-
-def _encode(stored: DisruptionCommand | DisruptionBackoff) -> str:
-    return msgspec.json.encode(stored).decode()

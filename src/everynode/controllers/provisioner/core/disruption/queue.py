@@ -9,6 +9,7 @@ from everynode.controllers.provisioner.core.disruption.activity import ActivityT
 from everynode.controllers.provisioner.core.disruption.candidates import CandidateRules, candidate_for
 from everynode.controllers.provisioner.core.disruption.commands import NewCommand, new_command
 from everynode.controllers.provisioner.core.disruption.context import DisruptionRules, PassContext
+from everynode.controllers.provisioner.core.disruption.cool_down import CoolDowns
 from everynode.controllers.provisioner.core.disruption.progress import CommandProgress
 from everynode.controllers.provisioner.core.disruption.selection import BlockedAt, CommandSelector, LastSearch
 from everynode.controllers.provisioner.core.pending_writes import PendingWrites
@@ -33,7 +34,7 @@ class PassResult:
     """What one pass has decided."""
 
     writes: Sequence[Write]
-    """The next steps of the commands that are in progress."""
+    """The next steps of the commands that are in progress, and the cool-downs to store."""
     new_commands: Sequence[NewCommand]
     events: Sequence[EventSpec]
     waiting: Mapping[tuple[str, str], int]
@@ -52,8 +53,13 @@ def plan_pass(context: PassContext, memory: PassMemory) -> PassResult:
         reason: [(each, why) for each in candidates if (why := rule(each))]
         for reason, rule in rules.by_priority.items()
     }
+    cool_downs, settled = CoolDowns(context, candidates), due[RemovalReason.UNDERUTILIZED]
+    due[RemovalReason.UNDERUTILIZED] = [(each, why) for each, why in settled if not cool_downs.protects(each)]
     selection = CommandSelector(context, rules, memory.blocked_at, memory.last_search)
     proposals = [] if writes else selection.propose(due)
+    # Two patches of one claim would conflict, and a node that is chosen for removal needs no cool-down.
+    chosen = {each.claim.name for proposal in proposals for each, _ in proposal.nodes}
+    writes += [patch for name, patch in cool_downs.unstored.items() if name not in chosen]
     # Only the search can tell which of the settled nodes are under-used.
     del due[RemovalReason.UNDERUTILIZED]
     return PassResult(

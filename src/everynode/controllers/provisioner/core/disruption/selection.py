@@ -174,7 +174,6 @@ class CommandSelector:
             each.node.name: each
             for each in candidates
             if allowances[each.pool.name].underutilized
-            and each.node.name not in context.activity.cooling_down
             and not self._rules.objection_to_drain(RemovalReason.UNDERUTILIZED, each)
         }
         if not by_name or self._pods_are_moving():
