@@ -1,4 +1,4 @@
-"""Words and tables for the difference that `everynode plan --change` finds. All formats share them."""
+"""The sentences, tables and JSON that report the result of `everynode plan --change`."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -237,7 +237,7 @@ def _as_markdown(report: PlanReport) -> str:
 
     word, reason = report.verdict
     blocks = [f"**{word}:** {markdown.escape(shortened(reason))}", markdown.escape(" ".join(report.summary))]
-    # The notes are folded away, but a forgotten namespace can make any change pass.
+    # Show this outside the folded notes, because a manifest in the wrong namespace can make any change pass.
     if namesakes := report.forecast.namesakes:
         blocks += [
             "**Check the namespace**",

@@ -1,4 +1,4 @@
-"""Words, tables and JSON for what consolidation would save. All formats of `everynode plan` share them."""
+"""The sentences, tables and JSON that report what consolidation would save."""
 
 from collections import Counter
 

@@ -115,9 +115,9 @@ class _WorstCase:
         return _outlasts(slack, self._need[others > 0][:, asked], others[others > 0], int(others @ clashing))
 
     def _domains_take(self, group: PodGroup, pods: int, places: Sequence[int]) -> bool:
-        """Return whether spread and anti-affinity let the domains of these nodes take this many pods.
+        """Return whether spread and anti-affinity allow this many pods in the domains of these nodes.
 
-        If so, one of them is still allowed for the last pod, wherever the others are.
+        If so, at least one of those domains is still allowed for the last pod, wherever the others went.
         """
         topology, filters = self._state.topology(), self._state.topology_filters(group)
         nodes, placed = [self._open.nodes[place].node for place in places], list[Pod]()

@@ -86,7 +86,7 @@ class OfferingTable:
         also_asked: Mapping[str, set[str]] | None = None,
         known_rows: KnownRows | None = None,
     ) -> None:
-        """`also_asked` has further labels, with values, for which each choice of a pool gets a row."""
+        """`also_asked` has more labels and values to tell offerings apart by, beyond those of the pods."""
         self.pools = snapshot.pools
         self.minimums = [minimums_of(pool) for pool in self.pools]
         self.daemon_pods = {key: pod for group in groups for key, pod in group.related_daemons.items()}

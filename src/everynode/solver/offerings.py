@@ -120,7 +120,7 @@ class _Variants:
         self._known: dict[tuple[str, ...], list[Labels]] = {}
 
     def checked_against(self, own: Labels) -> Iterator[Requirement]:
-        """Yield the pool's requirements that the labels in `own` must satisfy, because no choice can."""
+        """Yield the requirements that `own` must satisfy, because the pool cannot choose their labels."""
         return (each for each in self._requirements if each.key in own or each.key not in self._choices)
 
     def beside(self, own: Labels) -> list[Labels]:

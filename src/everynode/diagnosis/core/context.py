@@ -151,7 +151,8 @@ class DiagnosisContext:
     def _uid_in(self, event: Event) -> str:
         """Return the UID of the object that an event is about.
 
-        An event that gives only a name is about the DaemonSet of that name, unless the event is the older.
+        An event that gives only a name is about the DaemonSet of that name, unless it predates that
+        DaemonSet.
         """
         about = event.about
         if about.uid or about.kind != DAEMONSET.name:

@@ -1,7 +1,7 @@
 """Judges one DaemonSet on each node.
 
-`DaemonClassifier` says whether the daemon is missing, and why. This module gives it time where it may only be
-starting, and otherwise puts the cause into words with its evidence.
+`DaemonClassifier` says whether the daemon is missing, and why. This module reports a daemon that may still be
+starting as such, and otherwise describes the cause with its evidence.
 """
 
 from dataclasses import replace
@@ -91,7 +91,7 @@ class Coverage:
 
     @cached_property
     def fall(self) -> CoverageFall | None:
-        """The fall in coverage that came with the last change to the template, if there was one."""
+        """The nodes that the DaemonSet lost with the last change to its template, or None if it lost none."""
         return coverage_fall(self._context.reservations, self._daemonset)
 
     @cached_property
@@ -165,7 +165,7 @@ class Coverage:
         return self._without_working_pod(node, missing) or _OUTDATED
 
     def _without_working_pod(self, node: Node, missing: MissingDaemon) -> NodeCoverage | None:
-        """Return STARTING if the daemon is still within its time, and otherwise the problem."""
+        """Return STARTING if the daemon still has time to start, and otherwise its problem."""
         context = self._context
         match missing:
             case MissingDaemon(obstacle=Obstacle.EXCLUDED):

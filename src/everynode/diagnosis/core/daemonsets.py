@@ -39,7 +39,7 @@ from everynode.reconcile.deployment_rollout import is_observed
 
 _PODS_QUOTED = 3
 UPDATE_DEADLINE = 600.0
-"""Seconds that an update may make no progress. DaemonSets have no such field, so this is a Deployment's."""
+"""Seconds that an update may make no progress. It is the default progressDeadlineSeconds of a Deployment."""
 
 
 def assess_daemonset(context: DiagnosisContext, daemonset: DaemonSet) -> Assessment:
@@ -249,7 +249,7 @@ class _DaemonSetAssessor:
         return " Its ControllerRevisions would tell whether a change to its template caused that."
 
     def _stuck_startup_taints(self) -> list[tuple[str, Problem]]:
-        """Return the nodes that run this daemon, but that a leftover startup taint closes to workloads."""
+        """Return the nodes that run this daemon, but where a leftover startup taint keeps workloads out."""
         context = self._context
         return [
             (node.name, replace(node_never_started(context, node, taints), fatal=False))

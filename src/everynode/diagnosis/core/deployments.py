@@ -20,7 +20,7 @@ from everynode.reconcile.deployment_verdict import Reason, is_outdated, named_se
 _NodeProblem = tuple[str | None, Problem]
 """A problem, and its node if it has one."""
 _OUTAGE = 10.0
-"""Seconds for which a Deployment may have no available pod, if it may be scaling up from zero."""
+"""Seconds for which a Deployment may have no available pod, in case it is scaling up from zero."""
 _FAILURE_WINDOW, _REPEATED_FAILURES = 600.0, 3
 """Rejected or evicted pods are a fault if this many were created within this many seconds."""
 
@@ -173,7 +173,10 @@ class _DeploymentAssessor:
         return problems
 
     def _pod_problem(self, pod: Pod, overdue: bool) -> Problem | None:
-        """Return the problem of an unavailable pod, if it has one. `overdue` says that its time is up."""
+        """Return the problem of an unavailable pod, if it has one.
+
+        `overdue` says that it is past its grace.
+        """
         context = self._context
         if not pod.node:
             return pod_findings.not_scheduled(context, pod) if overdue else None
@@ -200,7 +203,8 @@ class _DeploymentAssessor:
         if self._failed and any(context.is_recent(pod.arrived) for pod in active):
             faults.add(PodFault.EVICTED)
         failed = [pod for pod in self._failed if context.health(pod).fault in faults]
-        # One incident can end many pods at once. Each of those has a replacement that has not failed.
+        # One incident can end many pods at once, but then each has a replacement that has not failed. Report
+        # only if the failures outnumber the replacements.
         first = min((pod.created for pod in failed), default=0.0)
         replacements = sum(pod.created >= first for pod in active)
         if len(failed) < _REPEATED_FAILURES or len(failed) <= replacements:
@@ -288,9 +292,10 @@ class _DeploymentAssessor:
         )
 
     def _rollback_commands(self) -> tuple[str, ...]:
-        """Return the rollback to the newest revision that still serves, or else to the previous one.
+        """Return the command that rolls back to the newest revision with available pods, or else the last.
 
-        It names the revision, because the previous one may be broken too, and a repeat must not go back.
+        The command names the revision, because the previous one may be broken too, and so that it is safe to
+        run twice.
         """
         old = self._rollout.old
         target = max(old, key=lambda each: (each.counts.available_replicas > 0, each.revision), default=None)

@@ -1,4 +1,4 @@
-"""Summarise a report for people: a headline, a short reason for each verdict, and groups of findings."""
+"""Summarises a report for people: a headline, a short reason for each verdict, and groups of findings."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

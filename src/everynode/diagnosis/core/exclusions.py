@@ -37,7 +37,10 @@ def _reasons(context: DiagnosisContext, daemonset: DaemonSet, node: Node) -> str
 
 
 def barred_by_taint(context: DiagnosisContext, daemonset: DaemonSet, node: Node) -> Problem:
-    """Return the problem of a node that a near miss or a drain's taint keeps the daemon off."""
+    """Return the problem of a node that a taint keeps the daemon off, probably by mistake.
+
+    Either a toleration nearly matches the taint, or it is a drain's taint and the node still runs workloads.
+    """
     taints = lasting_bars(context.reservations, daemonset, node)
     evidence = ["The DaemonSet selects the node, but does not count it, so its status shows nothing."]
     if all(taint.key in REMOVAL_TAINTS for taint in taints):

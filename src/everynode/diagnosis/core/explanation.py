@@ -1,4 +1,4 @@
-"""Build the output of `explain` for one workload: the evidence, section by section, and the findings."""
+"""Builds the output of `explain` for one workload: the evidence, section by section, and the findings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace

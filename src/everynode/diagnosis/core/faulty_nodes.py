@@ -1,4 +1,4 @@
-"""Regroup a report's findings by node, and the nodes by pool, zone and instance type."""
+"""Groups a report's findings by node, and the nodes by pool, zone and instance type."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Parse the entries of an ignore file, and set aside the findings that they accept."""
+"""Parses the entries of an ignore file, and sets aside the findings that they accept."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Work out where everynode is installed, and the state of each installation, for `status` and `pause`."""
+"""Finds where everynode is installed, and the state of each installation, for `status` and `pause`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -108,7 +108,7 @@ class ReviewsState(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Installation:
-    """All that runs with one namespace as its own. One pause annotation covers it."""
+    """The Deployments, components and webhooks of everynode in one namespace. They are paused together."""
 
     namespace: str
     deployments: Sequence[ChartDeployment]

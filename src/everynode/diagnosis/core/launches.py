@@ -34,7 +34,7 @@ def undersized_for_daemon(context: DiagnosisContext, claim: NodeClaim, shortage:
 
 
 def undersized_for_pod(context: DiagnosisContext, pod: Pod) -> list[tuple[Node, Problem]]:
-    """Return the idle nodes that were launched for a pending pod, and that it fits only without daemons."""
+    """Return the idle nodes that were launched for a pending pod, which would fit but for their daemons."""
     found = []
     wants = pod.requirements.requests
     for claim, node in context.idle_launches:
@@ -54,9 +54,9 @@ def undersized_for_pod(context: DiagnosisContext, pod: Pod) -> list[tuple[Node, 
 
 
 def undersized_beside(context: DiagnosisContext, daemonset: DaemonSet) -> dict[str, Problem]:
-    """Return, by node, the undersized launches for standalone pods in which this is the largest daemon.
+    """Return, by node, the undersized launches for Job pods and bare pods that this DaemonSet reports.
 
-    A Job's pod or a bare pod gets no assessment of its own, so the finding goes under that daemon.
+    Such pods get no assessment of their own, so the finding goes under the node's largest daemon.
     """
     found = {}
     for pod in context.pending_standalone_pods if context.idle_launches else ():

@@ -1,4 +1,4 @@
-"""Build the output of `explain node/NAME`: the node, each daemon's state on it, and what uses its room."""
+"""Builds the output of `explain node/NAME`: the node, each daemon's state on it, and what uses its room."""
 
 from collections.abc import Iterable, Iterator
 

@@ -181,14 +181,15 @@ def not_ready(context: DiagnosisContext, pod: Pod, owner: HasTemplate) -> Proble
 
 
 def outage(context: DiagnosisContext, pod: Pod, owner: HasTemplate, proof: str) -> Problem:
-    """Return the problem of an unready pod that still has time to start, with the proof that it is missed."""
+    """Return the problem of an unready pod that may not be given time to start. `proof` says why not."""
     problem = not_ready(context, pod, owner)
     return replace(problem, evidence=(proof, *problem.evidence))
 
 
 def no_longer_ready(context: DiagnosisContext, pod: Pod, owner: HasTemplate) -> Problem | None:
     """Return a problem if an unready pod has been Ready before."""
-    # The kubelet writes the first Ready condition along with the start time, so a later one is a change.
+    # The kubelet first writes Ready=False together with the start time. A later transition means that the pod
+    # was Ready in between.
     first = pod.arrived + FIRST_REPORT if pod.started is None else pod.started + ROUNDING
     if pod.phase == "Running" and pod.unready_since is not None and pod.unready_since > first:
         return outage(context, pod, owner, "It has been Ready, and is no longer.")

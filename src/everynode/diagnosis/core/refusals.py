@@ -89,7 +89,7 @@ def refused(workload: Workload, message: str, source: str, what: str = "pod") ->
 
 
 def has_passed(context: DiagnosisContext, workload: Workload, message: str) -> bool:
-    """Return whether the quota, ServiceAccount or PriorityClass that a refusal names has been put right.
+    """Return whether the quota, ServiceAccount or PriorityClass that a refusal names has since been fixed.
 
     The controller may back off for minutes afterwards, so an old refusal can outlive its cause.
     """

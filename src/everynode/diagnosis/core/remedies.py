@@ -1,4 +1,4 @@
-"""Chooses the commands that findings print. None breaks a disruption budget or leaves a cordon."""
+"""Chooses the commands that findings suggest. None breaks a disruption budget or leaves a node cordoned."""
 
 import shlex
 from dataclasses import replace

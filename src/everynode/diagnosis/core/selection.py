@@ -1,4 +1,4 @@
-"""Choose the workloads that `check` judges, and narrow a report to one node."""
+"""Chooses the workloads that `check` judges, and narrows a report to one node."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -11,6 +11,8 @@ from everynode.reconcile.deployment_rollout import is_observed
 
 
 class StagedRollout(NamedTuple):
+    """The state of a DaemonSet's staged rollout, as `check` and `wait` report it."""
+
     halt: Problem | None = None
     waiting_for: str = ""
     """Set for as long as a staged rollout is unfinished."""

@@ -1,4 +1,4 @@
-"""Judge a StatefulSet by its pods, one for each ordinal."""
+"""Judges a StatefulSet by its pods, one for each ordinal."""
 
 from collections.abc import Iterator
 from dataclasses import replace

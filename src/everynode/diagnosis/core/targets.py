@@ -1,4 +1,4 @@
-"""Parse and look up what a command line names: workloads such as `ds/logs`, nodes and selectors."""
+"""Parses and looks up what a command line names: workloads such as `ds/logs`, nodes and selectors."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -118,7 +118,7 @@ def suggestion_for(target: Subject, among: Sequence[Subject]) -> str:
 def find_node(cluster: Store, text: str) -> Node:
     """Return the node of this name, or else the only one whose name or provider ID contains it.
 
-    A match must not cut a number in two: if `node-1` has left, `node-12` is only suggested.
+    A number must match in full: `node-1` does not match `node-12`, which is only suggested.
     """
     if node := cluster.nodes.get(text):
         return node

@@ -1,4 +1,4 @@
-"""Decide which workloads `wait` waits for, and when the wait has passed or cannot pass."""
+"""Decides which workloads `wait` waits for, and when the wait has passed or cannot pass."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -105,7 +105,7 @@ class GraceTracker:
 
 
 class RolloutWait:
-    """The state of one wait. The caller shows it the cluster again and again, until it has a result."""
+    """The state of one wait. The caller calls `observe` repeatedly, until it has a result."""
 
     def __init__(self, targets: WaitTargets, grace: float) -> None:
         self._targets = targets
@@ -160,7 +160,7 @@ class RolloutWait:
         named = subject.kind, subject.namespace, subject.name
         if subject in self._seen:
             return Assessment(*named, Verdict.UNKNOWN, notes=(f"{subject.kind} {subject.key} was deleted.",))
-        # Another workload of the same release is no likely typo.
+        # Do not suggest a workload that is also being waited for: it cannot be what a typo meant.
         others = [each for each in subjects_in(context) if each not in self._targets.named]
         hint = suggestion_for(subject, others)
         return Assessment(

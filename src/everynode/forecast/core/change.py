@@ -134,7 +134,10 @@ def _daemon_change(key: Key, before: Forecast, after: Forecast, prices: Mapping[
 
 
 def _newly_starved(before: Forecast, after: Forecast) -> list[Starved]:
-    """Return the new starvation. Two plans launch different nodes, so those are compared by daemon alone."""
+    """Return the daemons that are starved only after the change.
+
+    The two plans launch different nodes, so on new nodes only the DaemonSet is compared, and not the node.
+    """
     on_new_nodes_before = {each.daemon for each in before.starved if each.node not in before.existing_nodes}
     return [
         each

@@ -45,7 +45,7 @@ class Demand:
     unknown_volumes: list[Key] = field(default_factory=list)
     """The workloads whose pods are planned without their claims, because the input lacks those."""
     enlarged_by_admission: list[Key] = field(default_factory=list)
-    """The workloads whose replaced pods requested more than their old template did."""
+    """The workloads whose replaced pods requested more than their template, as when a webhook adds to it."""
     relabelled: list[Key] = field(default_factory=list)
     """The workloads whose new pod labels change what some pod's affinity or spread rules select."""
 
@@ -115,10 +115,10 @@ def apply(cluster: Store, written: Collection[Address], replaced: Mapping[Addres
 def _relabelled(
     cluster: Store, written: Collection[Address], replaced: Mapping[Address, Object]
 ) -> list[Key]:
-    """Return the workloads whose pods would enter or leave the selection of a required rule of some pod.
+    """Return the workloads whose new pod labels change what a required affinity or spread rule selects.
 
-    Running pods stay in place when only their labels change, and daemons are planned without such rules, so
-    the plan cannot tell what follows from this.
+    The plan cannot tell what follows from that: it leaves running pods in place when only their labels
+    change, and it plans daemons without such rules.
     """
     changes = []
     for kind, key in written:
@@ -185,7 +185,7 @@ def _apply_daemonset(
 
 
 def _pods_can_stay(cluster: Store, new: Workload, old: Object | None, pods: list[Pod]) -> bool:
-    """Return whether the manifest leaves placement unchanged, as a new image does."""
+    """Return whether the manifest changes nothing that affects scheduling. A new image, say, does not."""
     if isinstance(old, Workload):
         return _template_placement(new.template) == _template_placement(old.template)
     requirements = admitted_requirements(cluster, new.namespace, new.template)

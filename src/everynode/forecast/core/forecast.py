@@ -80,9 +80,9 @@ class Forecast:
     removed_daemons: Mapping[Key, int]
     """The DaemonSets that a manifest takes off every node, each with how many nodes it had."""
     manifest_faults: Sequence[str]
-    """What a manifest gets wrong whatever the nodes, as clauses. Only a change is failed for these."""
+    """Mistakes in manifests that do harm on any nodes, as clauses. Only `--change` fails on them."""
     namesakes: Sequence[str]
-    """The notes on manifests that have the name of a dumped object, but not its namespace."""
+    """Notes on manifests that have the name of a dumped object, but another namespace."""
     existing_nodes: Mapping[str, Node]
     daemons: Mapping[Key, DaemonFootprint]
     pools: Mapping[str, PoolSummary]

@@ -1,4 +1,4 @@
-"""Finds the mistakes in manifests that would do harm on any set of nodes."""
+"""Finds the mistakes in manifests that do harm whatever nodes the cluster has."""
 
 from collections.abc import Iterator
 from typing import Any

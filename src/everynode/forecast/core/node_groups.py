@@ -48,7 +48,7 @@ def group_name(node: Node) -> str:
 
 
 def workers(nodes: Iterable[Node]) -> list[Node]:
-    """Return the nodes that a further node could be like: real machines that report their size."""
+    """Return the nodes that a new node could be modelled on: real workers that report their size."""
     return [
         node
         for node in sorted(nodes, key=lambda node: node.name)
@@ -102,7 +102,8 @@ def _pool(name: str, nodes: Sequence[Node]) -> NodePool:
     labels = _common_labels(nodes)
     spec = {"requirements": requirements, "taints": _common_taints(nodes)}
     pool = simple_pool(name, {"template": {"spec": spec}})
-    # As late labels, they are added to those of the catalog's row and cannot contradict them.
+    # The common labels are given as late labels. Those are added to the catalog row's labels, and so cannot
+    # contradict them.
     observed = PoolObservations(allocatable={each: _allocatable(same) for each, same in by_type.items()})
     own_group = {key: labels[key] for key in _GROUP_LABELS if key in labels}
     return msgspec.structs.replace(pool, node_labels=own_group, late_labels=labels, observations=observed)

@@ -36,7 +36,7 @@ def _named(keys: Iterable[str]) -> str:
 
 
 def missing_input(given: PlanInput) -> list[str]:
-    """Return what a dump plainly lacks, so that no verdict can rest on it. Call this before planning."""
+    """Return a note if the dump lacks all its nodes or all its pods. Call this before planning."""
     cluster = given.cluster
     dumped = [each for key, each in cluster.daemonsets.items() if (DAEMONSET, key) not in given.written]
     dumped += [old for old in given.replaced.values() if isinstance(old, DaemonSet)]
@@ -71,7 +71,7 @@ def input_notes(given: PlanInput) -> Iterator[str]:
 
 
 def same_name_notes(given: PlanInput) -> Iterator[str]:
-    """Point out a manifest that misses the dumped object of its name, as one without a namespace can."""
+    """Yield a note for each manifest that has a dumped object's name, but is in another namespace."""
     for kind in (DAEMONSET, *REPLICATED_KINDS):
         objects = sorted(given.cluster.table(kind).items())
         dumped = {each.name: key for key, each in objects if (kind, key) not in given.written}
@@ -82,7 +82,7 @@ def same_name_notes(given: PlanInput) -> Iterator[str]:
 
 
 def _replaced_daemon_notes(given: PlanInput) -> Iterator[str]:
-    """Yield notes on the coverage that a DaemonSet's manifest puts at risk without changing its nodes."""
+    """Yield notes on a DaemonSet manifest that drops expect-nodes, or whose pods a taint would keep out."""
     cluster = given.cluster
     for (_, key), old in given.replaced.items():
         if not isinstance(old, DaemonSet):

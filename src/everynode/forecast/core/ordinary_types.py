@@ -1,6 +1,6 @@
-"""Leaves out the EC2 types that few people would run a cluster on, for pools that do not choose types.
+"""Leaves out burstable, old and very small EC2 types, for pools that do not choose their types.
 
-They are the cheapest in the built-in catalog, so an estimate would otherwise be made of little else.
+They are the cheapest in the built-in catalog, so a plan would otherwise choose little else.
 """
 
 from collections.abc import Collection, Mapping, Sequence

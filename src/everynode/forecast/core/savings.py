@@ -27,7 +27,7 @@ from everynode.solver.snapshot_changes import bound, closing, launch_name, launc
 from everynode.solver.solution import Offering, Solution
 
 _MOST_SEARCHES = 6
-"""Each search has a fixed effort, so this bounds the time that a large dump takes."""
+"""The most consolidation searches in one plan. It limits the time that a large dump takes."""
 
 
 class RemovedNode(NamedTuple):

@@ -83,7 +83,8 @@ def _victims(reservations: ReservationCache, node: Node, daemons: Collection[Key
         return ()
     others = [pod for pod in movable if not clashing_ports(ports, pod.requirements.ports)]
     found = smallest_victim_set(need, on_its_ports, others, len(movable), lambda _: True, makes_room)
-    # The search has a limit on its steps. Without a result, all that is known is that moving all is enough.
+    # The search has a limit on its steps. If it found nothing, all we know is that moving every pod is
+    # enough.
     return movable if found.pods is None else found.pods
 
 

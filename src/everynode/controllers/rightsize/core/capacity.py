@@ -136,7 +136,7 @@ class CapacityPlanner:
             request, before = capacity_request_of(node), capacity_answer_of(node)
             assert request is not None
             answer = CapacityAnswer(request.since, batch.refusals.get(node.name, ""))
-            # Without a solution, nothing shows that an earlier refusal no longer holds.
+            # Withdraw an earlier refusal only if the solver has run again.
             if answer != before and (solution or answer.refusal or before is None):
                 plans.append(Plan([[self._answer(node, answer)]]))
         for node in batch.expired:

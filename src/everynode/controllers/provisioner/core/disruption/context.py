@@ -57,7 +57,7 @@ class PassContext:
 
     @cached_property
     def nominations(self) -> dict[str, list[Pod]]:
-        """Those of `pods` that a launch or a command has planned for, by NodeClaim or else by Node."""
+        """Those of `pods` that have a planned node, by the name of its NodeClaim, or else of the Node."""
         return nominate(self.state, self.pods, self.now)
 
     @cached_property
