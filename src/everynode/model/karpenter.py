@@ -31,6 +31,7 @@ from everynode.model.workloads import Budget, checked_budget
 
 POOL_LABEL = "karpenter.sh/nodepool"
 CAPACITY_TYPE = "karpenter.sh/capacity-type"
+INITIALIZED_LABEL = "karpenter.sh/initialized"
 UNREGISTERED = "karpenter.sh/unregistered"
 DISRUPTED = "karpenter.sh/disrupted"
 LATE_LABELS = "everynode.io/late-labels"

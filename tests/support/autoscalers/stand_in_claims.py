@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 
-from everynode.model.karpenter import CAPACITY_TYPE, DISRUPTED, POOL_LABEL, UNREGISTERED
+from everynode.model.karpenter import CAPACITY_TYPE, DISRUPTED, INITIALIZED_LABEL, POOL_LABEL, UNREGISTERED
 from everynode.model.nodes import INSTANCE_TYPE
 from everynode.model.quantities import format_resources
 from everynode.model.times import format_instant
@@ -106,7 +106,7 @@ class ClaimLifecycle:
             set_taint(self._plane, node, UNREGISTERED, None)
             self._reach(claim, ["Registered"], nodeName=metadata["name"])
         elif not is_ready(claim, "Initialized") and has_joined(node):
-            labels = {"karpenter.sh/initialized": "true"}
+            labels = {INITIALIZED_LABEL: "true"}
             self._plane.patch("Node", metadata["name"], {"metadata": {"labels": labels}})
             self._reach(claim, ["Initialized", "Ready"])
 

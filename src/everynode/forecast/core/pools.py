@@ -21,7 +21,7 @@ from everynode.forecast.core.ordinary_types import ordinary_types
 from everynode.model.affinity_terms import terms_of
 from everynode.model.catalog import Catalog, InstanceType
 from everynode.model.ec2_sizing import KARPENTER_AWS, allocatable_under
-from everynode.model.karpenter import CAPACITY_TYPE, NODE_POOL, POOL_LABEL, NodePool
+from everynode.model.karpenter import CAPACITY_TYPE, INITIALIZED_LABEL, NODE_POOL, POOL_LABEL, NodePool
 from everynode.model.node_classes import (
     AUTO_MODE_NODE_CLASS,
     AUTO_MODE_SIZING,
@@ -47,7 +47,7 @@ AUTO_MODE = "eks.amazonaws.com/"
 
 _ASSUMED_ZONES = ("zone-a", "zone-b", "zone-c")
 _AWS_ZONE = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9]+)[a-z]")
-_ON_EVERY_NODE = {"karpenter.sh/registered": "true", "karpenter.sh/initialized": "true"}
+_ON_EVERY_NODE = {"karpenter.sh/registered": "true", INITIALIZED_LABEL: "true"}
 _TENANCY = f"{KARPENTER_AWS}instance-tenancy"
 _AUTO_MODE_MAX_PODS = 110
 _AUTO_MODE_TOO_SMALL = (".nano", ".micro", ".small")

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+from everynode.model.karpenter import POOL_LABEL
 from everynode.sandbox import settings
 from tests.live.controllers.guard.steps import REFUSALS, node_of
 from tests.support import objects
@@ -32,6 +33,10 @@ def test_workloads_wait_for_the_daemon_but_what_it_may_need_does_not(plane, rele
     (agent,) = eventually(lambda: plane.pods("app=agent", security, node="n"))
     stays(lambda: node_of(plane, "web"), None, seconds=2)
     eventually(lambda: plane.events("n", "NodeHeld", "default"))
+    # By default, the chart does not let the guard mark a node of Karpenter's.
+    plane.patch("Node", "n", {"metadata": {"labels": {POOL_LABEL: "default"}}})
+    refusals = eventually(lambda: plane.events("agent", "NodeMarkRefused", security))
+    assert 'cannot patch resource "nodes"' in refusals[0]["message"]
 
     plane.annotate("Pod", agent["metadata"]["name"], {settings.IGNORE: None}, security)
     eventually(lambda: node_of(plane, "web"), "n")

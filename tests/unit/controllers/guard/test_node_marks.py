@@ -3,14 +3,15 @@
 import pytest
 
 from everynode.controllers.cleanup import plan_cleanup
-from everynode.controllers.guard.core.node_marks import HELD_ANNOTATION
-from everynode.model.karpenter import POOL_LABEL, UNREGISTERED
+from everynode.controllers.guard.core.node_marks import HELD_ANNOTATION, RETRY_AFTER
+from everynode.model.karpenter import INITIALIZED_LABEL, POOL_LABEL, UNREGISTERED
 from everynode.placement.evictability import DO_NOT_DISRUPT
 from tests.support import views
+from tests.support.autoscalers.pools import node_pool
 from tests.support.objects import node
 from tests.support.views import T0, daemon_pod
 from tests.unit.controllers.guard.scenes import MAX_READY_HOLD, Scene
-from tests.unit.controllers.guard.test_readiness import AGENT, STARTING, agent
+from tests.unit.controllers.guard.test_readiness import AGENT, STARTING, WEB, agent
 
 MARK = {HELD_ANNOTATION: "true", DO_NOT_DISRUPT: "true"}
 UNMARK = dict.fromkeys(MARK)
@@ -19,8 +20,9 @@ READY = daemon_pod(AGENT, "n")
 TOLERANT = agent(tolerations=[{"operator": "Exists"}])
 
 
-def pool_node(annotations=None, **more):
-    return node("n", labels={POOL_LABEL: "default"}, annotations=annotations, **more)
+def pool_node(annotations=None, initialized=True, **more):
+    labels = {POOL_LABEL: "default"} | ({INITIALIZED_LABEL: "true"} if initialized else {})
+    return node("n", labels=labels, annotations=annotations, **more)
 
 
 CASES = {
@@ -51,3 +53,44 @@ def test_marks(manifests, at, wanted):
 @pytest.mark.parametrize(("annotations", "wanted"), [(MARK, [UNMARK]), (USERS_MARK, [])])
 def test_cleanup_removes_only_the_guards_mark(annotations, wanted):
     assert annotations_of(plan_cleanup(views.cluster_of(pool_node(annotations)))) == wanted
+
+
+def refused_mark(consolidate_after, initialized=True):
+    """Return a scene in which the API server has refused to mark a held node, and the Events of that."""
+    pool = node_pool(consolidate_after=consolidate_after)
+    scene = Scene(pool, pool_node(initialized=initialized), AGENT, STARTING)
+    (patch,) = scene.guard.marks.plan(T0)
+    assert scene.review(WEB, at=MAX_READY_HOLD - 1) == "not-ready"
+    return scene, scene.guard.marks.record_refusal(patch, "forbidden", T0)
+
+
+def test_a_refused_mark_is_reported_on_the_daemonset_too_and_tried_again_later():
+    scene, events = refused_mark("Never")
+    assert [(each.reason, each.kind.name, each.warning) for each in events] == [
+        ("NodeMarkRefused", "Node", True),
+        ("NodeMarkRefused", "DaemonSet", True),
+    ]
+    assert all("guard.markHeldNodes" in each.message and "forbidden" in each.message for each in events)
+    assert not scene.guard.marks.plan(T0 + RETRY_AFTER - 1)
+    assert annotations_of(scene.guard.marks.plan(T0 + RETRY_AFTER)) == [MARK]
+
+
+@pytest.mark.parametrize(
+    ("consolidate_after", "initialized", "opens_at"),
+    [
+        ("0s", True, 10),
+        ("1m", True, 60),
+        ("Never", True, MAX_READY_HOLD),
+        ("0s", False, MAX_READY_HOLD),
+    ],
+)
+def test_an_unmarked_node_is_opened_before_karpenter_can_remove_it(consolidate_after, initialized, opens_at):
+    scene, _ = refused_mark(consolidate_after, initialized)
+    scene.guard.sweep(T0 + 1)
+    assert [scene.review(WEB, at) for at in (opens_at - 1, opens_at)] == ["not-ready", "admit"]
+
+
+def test_a_node_that_gets_the_annotation_after_all_stays_held():
+    scene, _ = refused_mark("0s")
+    scene.put(pool_node(USERS_MARK))
+    assert scene.review(WEB, at=60) == "not-ready"

@@ -11,7 +11,7 @@ from everynode.model.pods import POD, Pod
 from everynode.model.quantities import PODS, Resources, describe_resources
 from everynode.model.times import format_duration
 from everynode.placement.daemon_reservation import Hold
-from everynode.reconcile.actions import EventSpec, Patch
+from everynode.reconcile.actions import EventSpec
 
 
 def hold_refusal(node: Node, holds: Iterable[Hold]) -> str:
@@ -53,13 +53,16 @@ def node_released(node: Node, daemonset: DaemonSet, why: str) -> list[EventSpec]
     return _on_both(daemonset, node, "HoldExpired", message, warning=True)
 
 
-def mark_refused(patch: Patch, answer: str) -> EventSpec:
-    """Return the Event that says that the guard could not mark or unmark a held node."""
+def mark_refused(node: Node, awaited: Iterable[DaemonSet], attempt: str, answer: str) -> list[EventSpec]:
+    """Return the Events, on the node and the DaemonSets that it waits for, for a patch that was refused."""
     message = (
-        f"The guard could not {patch.why}. It needs the right to patch nodes, which the chart's "
-        f"guard.markHeldNodes grants. The API server said: {answer}"
+        f"On node {node.name}, the guard could not {attempt}. It needs the right to patch nodes, which the "
+        f"chart's guard.markHeldNodes grants. The API server said: {answer}"
     )
-    return EventSpec(NODE, patch.target, "NodeMarkRefused", message, warning=True)
+    return [
+        EventSpec(NODE, node, "NodeMarkRefused", message, warning=True),
+        *(EventSpec(DAEMONSET, each, "NodeMarkRefused", message, warning=True) for each in awaited),
+    ]
 
 
 def invalid_annotation(daemonset: DaemonSet, annotation: str) -> EventSpec:

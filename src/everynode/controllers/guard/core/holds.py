@@ -116,16 +116,20 @@ class HoldPolicy:
 
     def _devices_to_come(self, node: Node, holds: Sequence[Hold], now: Instant) -> set[str]:
         """Return the extended resources that the daemons need, and that a device plugin may yet register."""
-        ready_since = (node.readiness.since if node.ready and node.readiness else None) or node.created
         return {
             name
             for hold in holds
             for name in hold.delta
             if is_extended(name)
             and not node.allocatable.get(name)
-            and now - ready_since
+            and now - ready_since(node)
             < (DEVICE_WAIT if self._history.some_node_has_listed(name) else UNSEEN_DEVICE_WAIT)
         }
+
+
+def ready_since(node: Node) -> Instant:
+    """Return when the node became Ready, or when it was created if that is not known."""
+    return (node.readiness.since if node.ready and node.readiness else None) or node.created
 
 
 def _next_pod(hold: Hold) -> Pod:

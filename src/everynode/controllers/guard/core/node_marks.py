@@ -5,15 +5,19 @@ and launch another for the same pod.
 """
 
 from everynode.cache.store import Store
+from everynode.controllers.guard.core import events
+from everynode.controllers.guard.core.node_view import ReviewedNode
 from everynode.controllers.guard.core.readiness import ReadinessPolicy
 from everynode.model.karpenter import POOL_LABEL, UNREGISTERED
 from everynode.model.nodes import NODE, Node
 from everynode.model.times import Instant
 from everynode.placement.evictability import DO_NOT_DISRUPT
-from everynode.reconcile.actions import Patch
+from everynode.reconcile.actions import EventSpec, Patch
 
 HELD_ANNOTATION = "everynode.io/held"
 """On a node: the guard set its `karpenter.sh/do-not-disrupt` annotation, and will remove it."""
+RETRY_AFTER = 30.0
+"""After the API server has refused a node's patch, that node is left alone for this many seconds."""
 
 
 def unmark(node: Node) -> Patch:
@@ -30,16 +34,28 @@ class NodeMarks:
     """Compares the nodes that the guard holds with those that it has marked."""
 
     def __init__(self, cluster: Store, readiness: ReadinessPolicy) -> None:
-        self._readiness = readiness
+        self._cluster, self._readiness = cluster, readiness
+        self._refused_at: dict[str, Instant] = {}
         self._marked = cluster.index(NODE, lambda node: HELD_ANNOTATION in node.annotations or None)
 
     def plan(self, now: Instant) -> list[Patch]:
         """Return the patches that mark the held nodes of NodePools, and unmark the nodes that have opened."""
         held = {node.name: node for node in self._readiness.held_nodes(now)}
-        return [
+        patches = [
             *(_mark(node) for node in held.values() if _needs_mark(node)),
             *(unmark(node) for node in self._marked[True] if node.name not in held),
         ]
+        self._refused_at = {uid: at for uid, at in self._refused_at.items() if now < at + RETRY_AFTER}
+        return [patch for patch in patches if patch.target.uid not in self._refused_at]
+
+    def record_refusal(self, patch: Patch, answer: str, now: Instant) -> list[EventSpec]:
+        """Remember that the API server refused the patch, and return the Events that say so."""
+        node = patch.target
+        assert isinstance(node, Node)
+        self._refused_at[node.uid] = now
+        self._readiness.unmarkable.add(node.uid)
+        awaited = self._readiness.awaited(ReviewedNode(node, self._cluster, exact=True), now)
+        return events.mark_refused(node, awaited, patch.why, answer)
 
 
 def _needs_mark(node: Node) -> bool:

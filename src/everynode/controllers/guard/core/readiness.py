@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from enum import StrEnum
 
-from everynode.controllers.guard.core.holds import HoldPolicy
+from everynode.controllers.guard.core.holds import HoldPolicy, ready_since
 from everynode.controllers.guard.core.node_view import ReviewedNode
 from everynode.model.daemonsets import DAEMONSET, DaemonSet
+from everynode.model.karpenter import INITIALIZED_LABEL, NODE_POOL, POOL_LABEL
 from everynode.model.nodes import Node
 from everynode.model.pods import POD, Pod
 from everynode.model.times import Instant
 from everynode.placement.admission import BUILT_IN_PRIORITIES
 from everynode.placement.daemons import Daemon
+from everynode.placement.evictability import DO_NOT_DISRUPT
 
 HOLD_UNTIL_READY = "everynode.io/hold-until-ready"
 
 _CRITICAL_PRIORITY = min(BUILT_IN_PRIORITIES.values())
 _FLEET_VERDICT_TTL = 1.0
+_KARPENTER_SPARES = 10.0
+"""For this many seconds, Karpenter spares a new node that it launched for pods, even if it stays empty."""
 
 
 class OpenReason(StrEnum):
@@ -24,6 +28,9 @@ class OpenReason(StrEnum):
     DEADLINE = "the deadline has passed"
     FAILING_EVERYWHERE = "its current revision is failing, and is Ready on no node"
     CANNOT_BE_PLACED = "its pod cannot be placed on this node"
+    CANNOT_BE_MARKED = (
+        "the guard may not mark the node, so Karpenter would remove it (set guard.markHeldNodes)"
+    )
 
 
 def holds_until_ready(daemonset: DaemonSet) -> bool | None:
@@ -51,6 +58,8 @@ class ReadinessPolicy:
         A daemon that restarts later does not close the node again.
         """
         self._failing: dict[str, tuple[Instant, bool]] = {}
+        self.unmarkable: set[str] = set()
+        """The UIDs of the nodes on which the API server has refused the guard's do-not-disrupt annotation."""
         self._cluster.subscribe(POD, self._on_pod)
 
     def awaited(self, view: ReviewedNode, now: Instant) -> list[DaemonSet]:
@@ -82,6 +91,8 @@ class ReadinessPolicy:
         """Return why the node no longer waits for a daemon that is not Ready, or None if it still does."""
         if now >= view.node.created + self.deadline:
             return OpenReason.DEADLINE
+        if self._karpenter_may_remove(view.node, now):
+            return OpenReason.CANNOT_BE_MARKED
         uid = daemon.daemonset.uid
         placed = any(pod.owner and pod.owner.uid == uid and pod.active for pod in view.occupants)
         if not placed and not any(
@@ -94,7 +105,21 @@ class ReadinessPolicy:
         """Forget the nodes that are no longer new."""
         new = {node.uid for node in self._cluster.nodes.values() if now < node.created + self.deadline}
         self._has_been_ready = {pair for pair in self._has_been_ready if pair[1] in new}
+        self.unmarkable &= new
         self._failing.clear()
+
+    def _karpenter_may_remove(self, node: Node, now: Instant) -> bool:
+        """Return whether Karpenter may now choose to consolidate a node that the guard could not mark.
+
+        It would launch another for the same pods, which would be held and removed in turn. Karpenter acts
+        15 s after choosing, and the scheduler tries a refused pod again within 10 s, so this is early enough.
+        """
+        if node.uid not in self.unmarkable or DO_NOT_DISRUPT in node.annotations:
+            return False
+        pool = self._cluster.table(NODE_POOL).get(node.labels.get(POOL_LABEL, ""))
+        if pool is None or pool.consolidate_after is None or INITIALIZED_LABEL not in node.labels:
+            return False
+        return now >= ready_since(node) + max(pool.consolidate_after, _KARPENTER_SPARES)
 
     def _is_failing_everywhere(self, daemon: Daemon, now: Instant) -> bool:
         """Return whether the current revision fails on all nodes. That scan is cached for a second."""
