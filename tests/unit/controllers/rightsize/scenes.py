@@ -59,6 +59,13 @@ def waiting(name="large", cpu="15", **spec):
     return views.stored(objects.pod(name, cpu=cpu, **spec), owner=OWNER, status=UNSCHEDULABLE)
 
 
+def static_pod(cpu, pool="general"):
+    """Return another node of a pool, and its static pod."""
+    mirror = objects.pod("proxy", "kube-system", cpu=cpu, nodeName="other")
+    mirror["metadata"]["annotations"] = {"kubernetes.io/config.mirror": "1"}
+    return objects.node("other", labels={POOL_LABEL: pool}), mirror
+
+
 def true_since(when, *types, reason=""):
     since = format_instant(when)
     return [{"type": each, "status": "True", "lastTransitionTime": since, "reason": reason} for each in types]

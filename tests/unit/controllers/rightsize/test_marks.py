@@ -18,6 +18,7 @@ from tests.unit.controllers.rightsize.scenes import (
     claim,
     events,
     pool,
+    static_pod,
     true_since,
     waiting,
 )
@@ -50,6 +51,14 @@ def test_the_mark_lasts_until_karpenter_has_seen_the_daemons_pod():
     assert "counts its daemons in full" in events(scene.step(name))["ConsolidationAllowed"]
     assert not marks(scene, name)
     assert not scene.step(name).actions
+
+
+@pytest.mark.parametrize(("cpu", "released"), [("14900m", False), ("14901m", True)])
+def test_the_mark_stays_if_only_a_static_pod_keeps_the_pod_off_the_smaller_type(cpu, released):
+    scene, name = swapped(LIMIT_RANGE, *static_pod("100m"), waiting(cpu=cpu), claim(cpu=cpu), daemonset=LOGS)
+    scene.now += 86_400
+    scene.step(name)
+    assert bool(marks(scene, name)) is not released
 
 
 DRIFTED = {"status": {"conditions": true_since(NOW, "Launched", "Initialized", "Drifted")}}

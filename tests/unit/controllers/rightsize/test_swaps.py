@@ -22,6 +22,7 @@ from tests.unit.controllers.rightsize.scenes import (
     claim,
     events,
     pool,
+    static_pod,
     true_since,
     waiting,
 )
@@ -30,6 +31,7 @@ LARGER = ["m.32", "m.64"]
 MISCOUNTED = (pool(), LIMIT_RANGE, LOGS, waiting(), claim())
 ADMITTED = objects.pod_spec(cpu="1")
 GROWN = objects.daemonset("logs", "obs", cpu="1")
+COUNTED = (pool(), GROWN, waiting(cpu="14"), claim())
 CRASHING = {"containerStatuses": [{"name": "main", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}]}
 
 
@@ -75,6 +77,18 @@ SIZING = {
     "many small pods": (
         (pool(), LIMIT_RANGE, LOGS, *(waiting(f"p{i}", "500m") for i in range(50)), claim(pods=31)),
         LARGER,
+    ),
+    "a static pod just fits": ((*COUNTED, *static_pod("900m")), None),
+    "a static pod does not fit": ((*COUNTED, *static_pod("901m")), LARGER),
+    "it runs in another pool": ((*COUNTED, *static_pod("901m", pool="gpu")), None),
+    "it crowds out no daemon": ((pool(), waiting(), claim(pods=1), *static_pod("901m")), None),
+    "it only pushes one of several pods to another node": (
+        (pool(), GROWN, waiting(cpu="7"), waiting("b", "7"), claim(pods=3), *static_pod("901m")),
+        None,
+    ),
+    "with a miscounted daemon, it rules out the next type too": (
+        (*MISCOUNTED, *static_pod("15901m")),
+        ["m.64"],
     ),
     "no pod is waiting any longer": ((pool(), LIMIT_RANGE, LOGS, claim()), None),
     "the daemon runs only on the small type": (

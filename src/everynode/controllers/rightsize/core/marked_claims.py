@@ -10,7 +10,7 @@ from everynode.controllers.rightsize.core.marks import restore_mark, unmark
 from everynode.controllers.rightsize.core.miscounts import Miscounts
 from everynode.model.karpenter import INITIALIZED, LAUNCHED, NODE_CLAIM, NodeClaim, NodePool
 from everynode.model.node_startup import STARTUP_TIMEOUT, claim_is_starting
-from everynode.model.quantities import shortfall
+from everynode.model.quantities import Resources, minus, shortfall
 from everynode.model.records import find_condition
 from everynode.model.rightsize import MarkPurpose, RightsizeMark, capacity_answer_of
 from everynode.model.times import Instant, format_duration
@@ -128,10 +128,13 @@ class MarkedClaims:
             return "it has drifted"
         if not mark.smaller_node_holds:
             return "no smaller node is known to be too small for its pods"
+        requests = requests_of(workloads)
         if not self._miscounts.on(node, pool, now):
-            return "Karpenter now counts its daemons in full"
-        too_large = shortfall(requests_of(workloads), mark.smaller_node_holds).keys()
-        if not filling and too_large.isdisjoint(mark.smaller_node_holds):
+            static = self._miscounts.static_pods(pool) if len(workloads) == 1 else {}
+            # Karpenter never counts static pods, so it takes their room on the smaller node for free.
+            if not (static and _smaller_node_holds(mark, minus(requests, static))):
+                return "Karpenter now counts its daemons in full"
+        if not filling and _smaller_node_holds(mark, requests):
             return "its pods now fit beside the daemons on a smaller node"
         return ""
 
@@ -146,6 +149,10 @@ class MarkedClaims:
         )
         *others, last = self._fleet.marked(claim)
         return Plan([*([unmark(each, why)] for each in others), [unmark(last, why, (event,))]])
+
+
+def _smaller_node_holds(mark: RightsizeMark, requests: Resources) -> bool:
+    return shortfall(requests, mark.smaller_node_holds).keys().isdisjoint(mark.smaller_node_holds)
 
 
 def _delete(claim: NodeClaim, why: str) -> Delete:

@@ -2,23 +2,25 @@
 
 Karpenter sizes a DaemonSet by its newest pod, which it looks for once a minute. Without a pod it uses the
 template, and so misses what admission adds. It leaves out a DaemonSet that selects a label which the NodePool
-does not set.
+does not set, and all static pods.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from everynode.cache.store import Store
 from everynode.model.daemonsets import DAEMONSET
-from everynode.model.karpenter import NodePool
+from everynode.model.karpenter import POOL_LABEL, NodePool
 from everynode.model.nodes import Node
 from everynode.model.pods import POD
-from everynode.model.quantities import Resources, describe_resources, shortfall
+from everynode.model.quantities import Resources, describe_resources, larger, shortfall
 from everynode.model.times import Instant
 from everynode.placement.admission import admitted_requirements
 from everynode.placement.daemon_reservation import eligible_daemons
 from everynode.placement.daemons import Daemon
+from everynode.placement.node_shortfall import requests_of
 from everynode.placement.reservation_cache import ReservationCache
 from everynode.placement.scope import Scope
 from everynode.reconcile.actions import EventSpec
@@ -54,10 +56,13 @@ class Miscounts:
     def __init__(self, reservations: ReservationCache, scope: Scope) -> None:
         self._reservations, self._cluster, self._scope = reservations, reservations.cluster, scope
         self._counted: dict[tuple[str, int, float], Resources] = {}
+        self._static = self._cluster.index(
+            POD, lambda pod: pod.node if pod.is_static and pod.active else None
+        )
 
     def possible(self, pool: NodePool, at: Instant) -> bool:
-        """Return False, cheaply, if no node of the pool can have had a miscounted daemon at that time."""
-        return bool(pool.late_labels) or any(
+        """Return False, cheaply, if Karpenter cannot have miscounted any node of the pool at that time."""
+        return bool(pool.late_labels or self.static_pods(pool)) or any(
             self._by_size(daemon, at) for daemon in self._reservations.daemons()
         )
 
@@ -78,6 +83,12 @@ class Miscounts:
             if self._scope.covers_daemonset(daemon.daemonset)
         )
         return [each for each in miscounts if each is not None]
+
+    def static_pods(self, pool: NodePool) -> Resources:
+        """Return the most that static pods take on any node of the pool."""
+        nodes = filter(None, map(self._cluster.nodes.get, self._static.groups()))
+        own = (node for node in nodes if node.labels.get(POOL_LABEL) == pool.name)
+        return reduce(larger, (requests_of(self._static[node.name]) for node in own), {})
 
     def _by_size(self, daemon: Daemon, at: Instant) -> Miscount | None:
         real = daemon.requirements.requests

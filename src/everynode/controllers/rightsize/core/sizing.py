@@ -31,6 +31,8 @@ class TypeFit(NamedTuple):
     miscounts: list[Miscount]
     ignored: list[str]
     """For each miscounted daemon that is left out of `need` because its release is bad, the reason."""
+    static_pods: Resources
+    """What is counted in `need` for static pods."""
 
     @property
     def short(self) -> Resources:
@@ -56,6 +58,7 @@ class ClaimSizing:
         self._fleet, self._miscounts, self._claim = fleet, miscounts, claim
         self._pool = fleet.with_observed_sizes(pool)
         self._labels = {OS: "linux", **claimed_node(claim, pool, fleet.catalog).labels}
+        self._static_pods = miscounts.static_pods(pool)
         alike = Counter(pod.requirements for pod in waiting)
         self._waiting = [
             (each.requests, count)
@@ -91,14 +94,18 @@ class ClaimSizing:
                 ignored.append(f"{miscount.daemon.key}: {objection}")
             else:
                 miscounts.append(miscount)
-        daemons = total(daemon.requirements.requests for daemon in reservations.eligible(node))
+        eligible = reservations.eligible(node)
+        daemons = total(daemon.requirements.requests for daemon in eligible)
         counted_daemons = daemons.get(PODS, 0) - sum(each.uncounted.get(PODS, 0) for each in found)
         pods = max(1, claim.requests[PODS] - counted_daemons) if PODS in claim.requests else None
-        need, workloads = {}, {}
-        for name, amount in total(each.uncounted for each in miscounts).items():
-            need[name] = min(claim.requests.get(name, 0) + amount, self._largest(name, pods) + daemons[name])
-            workloads[name] = max(0, need[name] - daemons[name])
-        return TypeFit(node, need if self._waiting else {}, workloads, miscounts, ignored)
+        in_scope = any(self._fleet.scope.covers_daemonset(daemon.daemonset) for daemon in eligible)
+        # With several pods, the guard sends one to another node, which costs less than a larger type.
+        static = self._static_pods if pods == 1 and in_scope and not ignored else {}
+        fixed, need, workloads = total((daemons, static)), {}, {}
+        for name, amount in total((static, *(each.uncounted for each in miscounts))).items():
+            need[name] = min(claim.requests.get(name, 0) + amount, self._largest(name, pods) + fixed[name])
+            workloads[name] = max(0, need[name] - fixed[name])
+        return TypeFit(node, need if self._waiting else {}, workloads, miscounts, ignored, static)
 
     def _largest(self, resource: str, pods: int | None) -> int:
         """Return the most of a resource that this many of the waiting pods, or all of them, request."""

@@ -214,11 +214,11 @@ def _less_shortfall(workloads: Resources, short: Resources) -> dict[str, int]:
 
 
 def _too_small(claim: NodeClaim, small: TypeFit) -> str:
-    daemons = ", ".join(each.daemon.key for each in small.miscounts)
+    causes = [each.daemon.key for each in small.miscounts] + (["static pods"] if small.static_pods else [])
     instance_type = small.node.labels.get(INSTANCE_TYPE, "its type")
     return (
         f"NodeClaim {claim.name} is short of {describe_resources(small.short)} as {instance_type}, "
-        f"because Karpenter miscounted {daemons}"
+        f"because Karpenter miscounted {', '.join(causes)}"
     )
 
 
