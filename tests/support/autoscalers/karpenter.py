@@ -17,7 +17,8 @@ DISRUPTION_DELAY = 55
 
 
 def taint_keys(node):
-    return {taint["key"] for taint in node["spec"].get("taints", ())}
+    """Return the keys of the taints that keep pods off the node. PreferNoSchedule does not."""
+    return {taint["key"] for taint in node["spec"].get("taints", ()) if taint["effect"] != "PreferNoSchedule"}
 
 
 class Karpenter:

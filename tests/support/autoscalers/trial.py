@@ -8,11 +8,12 @@ from functools import partial
 
 from everynode.model.karpenter import UNREGISTERED
 from everynode.model.nodes import INSTANCE_TYPE
+from everynode.model.quantities import parse_resources, shortfall, total
 from everynode.model.rightsize import RIGHTSIZE_ANNOTATION, MarkPurpose
 from everynode.sandbox.cluster import has_joined
 from tests.support.autoscalers.karpenter import DISRUPTION_DELAY, taint_keys
 from tests.support.autoscalers.pools import TYPES, write_catalog
-from tests.support.autoscalers.stand_in_sizing import is_daemon
+from tests.support.autoscalers.stand_in_sizing import is_daemon, requests_of
 from tests.support.chart import install
 from tests.support.plane import ALL, condition, eventually, is_ready
 
@@ -106,7 +107,7 @@ class Trial:
                 assert has_joined(node) and not taint_keys(node), f"{_name(node)} is tainted or not Ready"
                 assert len(pods) == 1, f"{_name(node)} has {len(pods)} pods of {_name(daemonset)}"
                 (pod,) = pods
-                if _has_no_room(pod) and not self._repairs:
+                if not self._repairs and self._has_no_room(pod, node):
                     starved.add(_name(node))
                 else:
                     assert _is_running(pod), f"{_name(pod)} is not running"
@@ -172,6 +173,14 @@ class Trial:
             bound_after=round(max((each.at for each in bound), default=self._began) - self._began, 1),
         )
 
+    def _has_no_room(self, pod, node):
+        """Count the room too, because the scheduler's verdict includes pods that the guard then refuses."""
+        if "Insufficient" not in condition(pod, "PodScheduled").get("message", ""):
+            return False
+        bound = [each for each in self.pods.current() if _node(each) == _name(node)]
+        need = total(requests_of(each["spec"]) for each in (pod, *bound))
+        return bool(shortfall(need, parse_resources(node["status"]["allocatable"])))
+
     def _first_changes(self, watch, holds=bool):
         """Return the first change at which `holds` is true, for each object that is newer than `begin`."""
         first = {}
@@ -227,10 +236,6 @@ def _is_running(pod):
 
 def _is_current(pod, daemonset):
     return pod["metadata"]["labels"]["pod-template-generation"] == str(daemonset["metadata"]["generation"])
-
-
-def _has_no_room(pod):
-    return "Insufficient" in condition(pod, "PodScheduled").get("message", "")
 
 
 def _cheapest_type(claim):
