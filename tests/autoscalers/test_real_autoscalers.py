@@ -9,17 +9,25 @@ from dataclasses import asdict
 import pytest
 
 from everynode.sandbox.control_plane import WORKLOAD_CONTROLLERS
+from tests.autoscalers import safeguards
 from tests.support.autoscalers import scenarios
 from tests.support.autoscalers.cluster_autoscaler import real_cluster_autoscaler
 from tests.support.autoscalers.karpenter import real_karpenter
 from tests.support.autoscalers.stand_in import stand_in
-from tests.support.autoscalers.trial import GUARD, REPAIR, RIGHTSIZE, trial
+from tests.support.autoscalers.trial import GUARD, REPAIR, RIGHTSIZE, RIGHTSIZE_ONLY, trial
 from tests.support.plane import Plane
 
 pytestmark = pytest.mark.timeout(1800)
 
 FAST, SLOW = 2, 40
-SETUPS = {"alone": None, "guard": GUARD, "repair": REPAIR, "rightsize": RIGHTSIZE}
+SETUPS = {
+    "alone": None,
+    "guard": GUARD,
+    "repair": REPAIR,
+    "rightsize": RIGHTSIZE,
+    "only-rightsize": RIGHTSIZE_ONLY,
+    "defaults": {"guard": {"timeoutSeconds": 10}},
+}
 boots = pytest.mark.parametrize("boot", [FAST, SLOW], ids=["fast", "slow"])
 every_scenario = pytest.mark.parametrize("scenario", scenarios.SCENARIOS)
 with_and_without = pytest.mark.parametrize("setup", ["alone", "rightsize"])
@@ -95,3 +103,19 @@ def test_the_guard_adds_no_cost_to_a_burst(play, record_property, autoscaler, bo
 def test_a_daemon_is_added_beside_cluster_autoscaler(play, setup, boot):
     outcome = play(scenarios.added_daemon, real_cluster_autoscaler, boot, setup)
     assert outcome.evicted == (0 if setup == "alone" else outcome.survivors)
+
+
+@pytest.mark.parametrize(
+    ("scenario", "boot", "setup"),
+    [
+        (scenarios.node_too_small, SLOW, "only-rightsize"),
+        (safeguards.tight_limits, SLOW, "rightsize"),
+        (safeguards.crash_and_cleanup, SLOW, "rightsize"),
+        (safeguards.drift_and_cure, SLOW, "rightsize"),
+        (safeguards.budget_and_bad_release, FAST, "rightsize"),
+        (safeguards.hold_without_the_mark, FAST, "defaults"),
+        (safeguards.miscount_without_rightsize, FAST, "guard"),
+    ],
+)
+def test_safeguards(play, scenario, boot, setup):
+    assert play(scenario, real_karpenter, boot, setup).nodes == 1

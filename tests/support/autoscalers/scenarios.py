@@ -4,8 +4,11 @@ Each takes a `Trial`, asserts what must hold with or without everynode, and retu
 """
 
 import time
+from contextlib import contextmanager
 
 from everynode.model.karpenter import LATE_LABELS
+from everynode.model.nodes import INSTANCE_TYPE
+from everynode.model.rightsize import LAUNCH_LOG
 from everynode.placement.evictability import DO_NOT_DISRUPT
 from everynode.sandbox import settings
 from everynode.sandbox.cluster import has_joined
@@ -17,10 +20,10 @@ from tests.support.plane import condition, eventually
 
 BURST_NODES = 16
 """The fewest nodes that hold the full-size burst beside its daemons."""
-_PAST_THE_RECOUNT = 130
+PAST_THE_RECOUNT = 130
 """Long enough for Karpenter to recount a daemon, for our mark to be removed, and for a consolidation."""
-_LARGE_TYPES = ("m.8", "m.16", "m.32")
-_LABEL, _LABEL_DELAY = "example.test/network", 3
+LARGE_TYPES = ("m.8", "m.16", "m.32")
+LATE_LABEL, _LABEL_DELAY = "example.test/network", 3
 
 
 def burst(trial):
@@ -44,7 +47,7 @@ def burst(trial):
 def added_daemon(trial):
     """A daemon is added to nodes that are full."""
     nodes = 8 if trial.full_size else 2
-    _fill_nodes(trial, nodes, ["m.4"])
+    fill_nodes(trial, nodes, ["m.4"])
     # Kubernetes records whole seconds, so within the same second `check` cannot tell which came first.
     filled = int(time.time())
     eventually(lambda: int(time.time()) > filled)
@@ -64,45 +67,30 @@ def added_daemon(trial):
 
 def limit_range(trial):
     """A LimitRange gives a daemon 1 CPU, which its template does not show."""
-    namespace = trial.plane.new_namespace()
-    limits = [{"type": "Container", "defaultRequest": {"cpu": "1"}}]
-    trial.plane.create(objects.manifest("v1", "LimitRange", "defaults", namespace, spec={"limits": limits}))
-    trial.plane.create(objects.daemonset("logs", namespace))
-    trial.start(node_pool(), _LARGE_TYPES)
-    return _one_large_pod(trial)
+    add_daemon_sized_by_limit_range(trial.plane)
+    trial.start(node_pool(), LARGE_TYPES)
+    return one_large_pod(trial)
 
 
 def late_label(trial):
     """A daemon of 1 CPU selects a label that a node gets only after it has joined."""
-    plane, joined_at = trial.plane, {}
-
-    def label_nodes():
-        for node in trial.nodes.current():
-            name = node["metadata"]["name"]
-            if not has_joined(node) or _LABEL in node["metadata"]["labels"]:
-                continue
-            if time.monotonic() > joined_at.setdefault(name, time.monotonic()) + _LABEL_DELAY:
-                plane.patch("Node", name, {"metadata": {"labels": {_LABEL: "ready"}}})
-
-    plane.create(objects.daemonset("network", cpu="1", nodeSelector={_LABEL: "ready"}))
-    trial.start(node_pool(annotations={LATE_LABELS: f"{_LABEL}=ready"}), _LARGE_TYPES)
-    with repeating(label_nodes):
-        return _one_large_pod(trial)
+    with daemon_with_late_label(trial):
+        return one_large_pod(trial)
 
 
 def consolidation_and_drift(trial):
     """Workloads shrink while a daemon is updated. Then the pool drifts while the daemon grows."""
     plane = trial.plane
-    _fill_nodes(trial, 2, ["m.2", "m.4", "m.8"])
+    fill_nodes(trial, 2, ["m.2", "m.4", "m.8"])
     trial.begin()
-    _update_daemon(plane, objects.pod_spec("example.test/app:2", cpu="400m"))
+    update_daemon(plane, objects.pod_spec("example.test/app:2", cpu="400m"))
     plane.patch("Deployment", "web", {"spec": {"replicas": 7}})
     trial.settle()
     consolidated = trial.outcome()
     assert consolidated.cost == 0.2, consolidated
 
     trial.begin()
-    _update_daemon(plane, objects.pod_spec("example.test/app:3", cpu="600m"))
+    update_daemon(plane, objects.pod_spec("example.test/app:3", cpu="600m"))
     plane.patch("NodePool", "default", {"spec": {"template": {"metadata": {"labels": {"release": "2"}}}}})
     trial.settle()
 
@@ -116,10 +104,7 @@ def consolidation_and_drift(trial):
 def hold_until_ready(trial):
     """A daemon that asks to hold new nodes takes longer to start than Karpenter leaves an empty node."""
     plane = trial.plane
-    namespace = plane.new_namespace()
-    agent = objects.daemonset("agent", namespace, cpu="100m", pod_annotations={settings.IGNORE: "true"})
-    agent["metadata"]["annotations"] = {"everynode.io/hold-until-ready": "true"}
-    plane.create(agent)
+    namespace = add_daemon_that_holds_nodes(plane)
     trial.start(node_pool(consolidate_after="0s"), ["m.2"])
     plane.create(objects.deployment("web", cpu="500m"))
 
@@ -144,7 +129,55 @@ def hold_until_ready(trial):
     return outcome
 
 
-def _fill_nodes(trial, nodes, types):
+def node_too_small(trial):
+    """`everynode fix` replaces a node that can never hold a new daemon beside its one pod."""
+    plane = trial.plane
+    trial.start(node_pool(consolidate_after="Never"), ["m.4", "m.8"])
+    plane.create(objects.deployment("large", cpu="3800m"))
+    trial.wait_until_steady()
+    plane.create(objects.daemonset("logs", cpu="400m"))
+    trial.wait_until_steady()
+    eventually(lambda: LAUNCH_LOG in plane.list("NodePool")[0]["metadata"]["annotations"])
+    trial.begin()
+
+    fixed = plane.cli("fix", "ds/logs", "-n", plane.namespace, "--yes", check=True)
+    assert "Asked rightsize for a new node" in fixed.stdout
+    eventually(lambda: [node["metadata"]["labels"][INSTANCE_TYPE] for node in plane.list("Node")], ["m.8"])
+    trial.wait_until_steady()
+
+    outcome = trial.outcome()
+    assert (outcome.launches, outcome.evicted, outcome.starved) == (1, 1, 0), outcome
+    assert (outcome.waited_for_boot, outcome.ahead_of_daemons) == (0, 0), outcome
+    return outcome
+
+
+def add_daemon_sized_by_limit_range(plane):
+    namespace = plane.new_namespace()
+    limits = [{"type": "Container", "defaultRequest": {"cpu": "1"}}]
+    plane.create(objects.manifest("v1", "LimitRange", "defaults", namespace, spec={"limits": limits}))
+    plane.create(objects.daemonset("logs", namespace))
+
+
+@contextmanager
+def daemon_with_late_label(trial):
+    """Start the trial with a daemon that selects `LATE_LABEL`, and give new nodes that label in the block."""
+    plane, joined_at = trial.plane, {}
+
+    def label_nodes():
+        for node in trial.nodes.current():
+            name = node["metadata"]["name"]
+            if not has_joined(node) or LATE_LABEL in node["metadata"]["labels"]:
+                continue
+            if time.monotonic() > joined_at.setdefault(name, time.monotonic()) + _LABEL_DELAY:
+                plane.patch("Node", name, {"metadata": {"labels": {LATE_LABEL: "ready"}}})
+
+    plane.create(objects.daemonset("network", cpu="1", nodeSelector={LATE_LABEL: "ready"}))
+    trial.start(node_pool(annotations={LATE_LABELS: f"{LATE_LABEL}=ready"}), LARGE_TYPES)
+    with repeating(label_nodes):
+        yield
+
+
+def fill_nodes(trial, nodes, types):
     """Launch nodes of 4 CPUs, each exactly full with the daemon `logs` and seven pods of `web`.
 
     The nodes are launched for pods that leave room for the daemon, so that no race decides the scene.
@@ -162,17 +195,26 @@ def _fill_nodes(trial, nodes, types):
     plane.patch("NodePool", "default", {"spec": node_pool(consolidate_after="0s")["spec"]})
 
 
-def _update_daemon(plane, spec):
+def add_daemon_that_holds_nodes(plane):
+    """Add a hold-until-ready daemon whose pods the kubelets do not start, and return its namespace."""
+    namespace = plane.new_namespace()
+    agent = objects.daemonset("agent", namespace, cpu="100m", pod_annotations={settings.IGNORE: "true"})
+    agent["metadata"]["annotations"] = {"everynode.io/hold-until-ready": "true"}
+    plane.create(agent)
+    return namespace
+
+
+def update_daemon(plane, spec):
     """Give `logs` this pod spec, and wait until its rollout has begun."""
     plane.patch("DaemonSet", "logs", {"spec": {"template": {"spec": spec}}})
     image = spec["containers"][0]["image"]
     eventually(lambda: any(pod["spec"]["containers"][0]["image"] == image for pod in plane.pods("app=logs")))
 
 
-def _one_large_pod(trial):
+def one_large_pod(trial):
     """Add a pod of 15 CPUs. It fits the type of 16 CPUs only if the daemon is left out."""
     trial.plane.create(objects.deployment("large", cpu="15"))
-    trial.settle(_PAST_THE_RECOUNT if trial.with_everynode else DISRUPTION_DELAY)
+    trial.settle(PAST_THE_RECOUNT if trial.with_everynode else DISRUPTION_DELAY)
 
     outcome = trial.outcome()
     assert outcome.first_type == "m.16", outcome

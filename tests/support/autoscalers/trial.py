@@ -21,6 +21,7 @@ from tests.support.plane import ALL, condition, eventually, is_ready
 GUARD = {"guard": {"markHeldNodes": True, "timeoutSeconds": 10}}
 REPAIR = {**GUARD, "repair": {"mode": "evict", "assumeAutoscaler": True}}
 RIGHTSIZE = {**GUARD, "components": ["guard", "status", "rightsize"], "repair": {"mode": "evict"}}
+RIGHTSIZE_ONLY = {"components": ["rightsize"]}
 
 _MOST_DISRUPTIONS = 15
 _TIMEOUT = 400
@@ -81,9 +82,9 @@ class Trial:
         self.pods, self.nodes, self.claims = self._watches
         self.plane.create(pool)
         if self.with_everynode:
-            install(self.plane, self._values).run(
-                f"--catalog={write_catalog(self.plane.group.folder, types)}"
-            )
+            catalog = write_catalog(self.plane.group.folder, types)
+            self.run_everynode = partial(install(self.plane, self._values).run, f"--catalog={catalog}")
+            self.everynode = self.run_everynode()
         self.begin()
 
     def begin(self):

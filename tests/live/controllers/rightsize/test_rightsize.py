@@ -6,8 +6,9 @@ from everynode.model.rightsize import LAUNCH_LOG, RIGHTSIZE_ANNOTATION
 from everynode.placement.evictability import DO_NOT_DISRUPT
 from tests.support import objects
 from tests.support.autoscalers.pools import node_pool, write_catalog
+from tests.support.autoscalers.scenarios import node_too_small
 from tests.support.autoscalers.stand_in import stand_in
-from tests.support.autoscalers.trial import trial
+from tests.support.autoscalers.trial import RIGHTSIZE_ONLY, trial
 from tests.support.plane import eventually
 
 
@@ -16,24 +17,8 @@ def annotations(item):
 
 
 def test_fix_replaces_a_node_that_cannot_hold_its_daemon_and_its_one_pod(stock):
-    with trial(stock, stand_in, 0.5, {"components": ["rightsize"]}) as played:
-        played.start(node_pool(consolidate_after="Never"), ["m.4", "m.8"])
-        stock.create(objects.deployment("large", cpu="3800m"))
-        played.wait_until_steady()
-        stock.create(objects.daemonset("logs", cpu="400m"))
-        played.wait_until_steady()
-        eventually(lambda: LAUNCH_LOG in annotations(stock.list("NodePool")[0]))
-        played.begin()
-
-        fixed = stock.cli("fix", "ds/logs", "-n", stock.namespace, "--yes", check=True)
-        assert "Asked rightsize for a new node" in fixed.stdout
-        eventually(
-            lambda: [node["metadata"]["labels"][INSTANCE_TYPE] for node in stock.list("Node")], ["m.8"]
-        )
-        played.wait_until_steady()
-        outcome = played.outcome()
-    assert (outcome.launches, outcome.evicted, outcome.starved) == (1, 1, 0)
-    assert (outcome.waited_for_boot, outcome.ahead_of_daemons) == (0, 0)
+    with trial(stock, stand_in, 0.5, RIGHTSIZE_ONLY) as played:
+        assert node_too_small(played).nodes == 1
 
 
 def test_a_dry_run_and_a_pause_swap_nothing_and_cleanup_removes_the_marks(stock):
