@@ -238,10 +238,10 @@ def _as_markdown(report: PlanReport) -> str:
     word, reason = report.verdict
     blocks = [f"**{word}:** {markdown.escape(shortened(reason))}", markdown.escape(" ".join(report.summary))]
     # Show this outside the folded notes, because a manifest in the wrong namespace can make any change pass.
-    if namesakes := report.forecast.namesakes:
+    if same_name_notes := report.forecast.same_name_notes:
         blocks += [
             "**Check the namespace**",
-            markdown.bullets([*map(shortened, namesakes)], _MOST_ROWS_IN_COMMENT),
+            markdown.bullets([*map(shortened, same_name_notes)], _MOST_ROWS_IN_COMMENT),
         ]
     if report.change:
         daemons = sorted(report.change.daemons, key=lambda each: (-len(each.lost), -abs(each.growth(MEMORY))))

@@ -144,7 +144,7 @@ def _read_service_account() -> RestConfig:
 
 
 class _Kubeconfig:
-    """Reads kubeconfig files. It keeps the first context and server, even if the files change later."""
+    """Reads kubeconfig files. A later read renews the credentials, but never changes context or server."""
 
     def __init__(self, paths: list[Path], context: str | None) -> None:
         self._paths = paths
@@ -174,7 +174,8 @@ class _Kubeconfig:
         """Merge the files and load the context. `scratch` is a folder for the library's key files."""
         library = importlib.import_module("kubernetes.config.kube_config")
         files = {path: self._parse(path) for path in self._paths}
-        # As in kubectl, the first file to name something wins. The library's merge takes the last context.
+        # As in kubectl, the first file to define a name or to set current-context wins. The library's own
+        # merge would take current-context from the last file.
         merged: dict[str, list[Any]] = {}
         for section in ("clusters", "contexts", "users"):
             entries: dict[str, Any] = {}
@@ -235,7 +236,10 @@ _latest_tls: dict[bytes, ssl.SSLContext] = {}
 def _tls(
     ca: str | None, cert: str | None = None, key: str | None = None, verify: bool = True
 ) -> ssl.SSLContext:
-    """Return a TLS context. It is reused while the files are unchanged, since aiohttp pools by context."""
+    """Return a TLS context, which is the same object for as long as the files are unchanged.
+
+    aiohttp reuses a connection only for requests that have the same context object.
+    """
     contents = [name and Path(name).read_bytes() for name in (ca, cert, key)]
     digest = hashlib.sha256(repr((contents, verify)).encode()).digest()
     if (tls := _latest_tls.get(digest)) is not None:

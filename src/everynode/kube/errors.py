@@ -27,7 +27,7 @@ class _Details(ApiStruct, frozen=True):
     causes: tuple[_StatusCause, ...] | None = None
 
 
-class _Status(ApiStruct, frozen=True):
+class _ErrorStatus(ApiStruct, frozen=True):
     code: int = 0
     reason: str = ""
     message: str = ""
@@ -39,10 +39,10 @@ class ApiError(RequestFailed):
 
     def __init__(self, code: int, body: Encoded, request: str, retry_after: float | None = None) -> None:
         try:
-            status = msgspec.json.decode(body, type=_Status)
+            status = msgspec.json.decode(body, type=_ErrorStatus)
         except (msgspec.MsgspecError, ValueError):
             # Load balancers and proxies answer in text or HTML.
-            status = _Status(message=" ".join(bytes(body)[:200].decode(errors="replace").split()))
+            status = _ErrorStatus(message=" ".join(bytes(body)[:200].decode(errors="replace").split()))
         causes = (status.details.causes if status.details else None) or ()
         self.code = code or status.code
         self.reason = status.reason

@@ -31,7 +31,7 @@ _LONGEST_MESSAGE = 1024
 
 
 @dataclass(slots=True)
-class _Series:
+class _RepeatedEvent:
     """One Event object, which counts the repeats of one message about one object."""
 
     first: Instant
@@ -54,11 +54,11 @@ class Recorder:
         self._bucket = TokenBucket(qps)
         self._instance = socket.gethostname()
         # These two are keyed by hashes, so that they do not keep deleted objects or messages in memory.
-        self._series: OrderedDict[int, _Series] = OrderedDict()
+        self._series: OrderedDict[int, _RepeatedEvent] = OrderedDict()
         self._refilled_at: OrderedDict[int, Instant] = OrderedDict()
         # Warnings have their own queue, so that a burst of routine events cannot crowd them out.
-        self._warnings: OrderedDict[int, tuple[EventSpec, _Series]] = OrderedDict()
-        self._routine: OrderedDict[int, tuple[EventSpec, _Series]] = OrderedDict()
+        self._warnings: OrderedDict[int, tuple[EventSpec, _RepeatedEvent]] = OrderedDict()
+        self._routine: OrderedDict[int, tuple[EventSpec, _RepeatedEvent]] = OrderedDict()
         self._queued = asyncio.Semaphore(0)
 
     def publish(self, event: EventSpec, now: Instant) -> None:
@@ -67,7 +67,7 @@ class Recorder:
         key = hash((event.about.uid, event.reason, event.message))
         queue = self._warnings if event.warning else self._routine
         known = self._series.pop(key, None)
-        series = queue[key][1] if key in queue else known or _Series(now, now)
+        series = queue[key][1] if key in queue else known or _RepeatedEvent(now, now)
         series.count += 1
         series.last = now
         self._series[key] = series
@@ -125,7 +125,7 @@ class Recorder:
             finally:
                 series.sending = False
 
-    async def _send(self, event: EventSpec, series: _Series) -> None:
+    async def _send(self, event: EventSpec, series: _RepeatedEvent) -> None:
         path = f"/api/v1/namespaces/{event.about.namespace or 'default'}/events"
         if series.name:
             try:
@@ -144,7 +144,7 @@ class Recorder:
             method, path, body, None, content_type, limited=False, retries=2, gate=self._gate
         )
 
-    def _event(self, event: EventSpec, series: _Series, name: str) -> Json:
+    def _event(self, event: EventSpec, series: _RepeatedEvent, name: str) -> Json:
         about = event.about
         return {
             "apiVersion": "v1",

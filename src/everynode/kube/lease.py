@@ -1,10 +1,11 @@
 """Leader election, with one Lease for each component.
 
-No component has two leaders, and replicas that run different components do not block each other.
+No component has two leaders, and replicas that run different components do not block each other. A "term" is
+the time for which one replica leads without a break.
 
 Components that run in one process share a cache, so they should have the same leader. Each replica therefore
-tries the Leases in order of name, and writes on those that it holds which others it wants. A replica does not
-take a Lease that the holder of an earlier one wants.
+tries the Leases in order of name, and records in each Lease that it holds the names of the others that it
+wants. A replica does not take a Lease that the holder of an earlier one wants.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""Decides what came first to a full node: the daemon's claim on it, or the workloads that fill it.
+"""Decides which came first: a daemon's need for a node, or the workloads that fill the node.
 
 The evidence is creation times, binding times and ControllerRevisions, all in whole seconds. A node's labels
 and taints have no timestamps of their own, so a change to those can often only be inferred.
@@ -151,7 +151,8 @@ def _inferred_from_late_pod(cluster: Store, shortage: NodeShortfall, filled: Ins
         return None
     if _controller_was_busy(cluster, filled, pod.created):
         return None
-    # During an update, or on a node that joins while pods are pending, the controller can lose by seconds.
+    # A short lag does not prove a late label. During an update, or on a node that joins while pods are
+    # pending, the DaemonSet controller can create its pod some seconds after the node has filled.
     lag = pod.created - filled
     replaced = updated and bool(revised) and revised[0] >= node.created
     backlog = any(each.created < node.created for each in shortage.workloads)
@@ -177,7 +178,7 @@ def _unrecorded_growth(cluster: Store, shortage: NodeShortfall) -> ArrivalOrder 
 
 
 def _controller_was_busy(cluster: Store, since: Instant, until: Instant) -> bool:
-    """Return whether daemon pods were created in every second between, which shows a backlog."""
+    """Return whether daemon pods were created in every second of this period, which shows a backlog."""
     created = _daemon_pods_by_second(cluster)
     return all(created[second] for second in range(int(since) + 1, int(until)))
 

@@ -23,7 +23,10 @@ from everynode.placement.eligibility import Eligibility, barring_taints, eligibi
 from everynode.placement.reservation_cache import ReservationCache
 
 COVERAGE_LOST_FOR = 3600.0
-"""Seconds for which a fall to no node is a fault. After that, the daemon was probably switched off."""
+"""Seconds for which it is a fault that an update has left a DaemonSet with no node.
+
+After that, the daemon was probably switched off on purpose.
+"""
 
 
 def revisions_of(cluster: Store, daemonset: DaemonSet) -> list[ControllerRevision]:
@@ -63,7 +66,7 @@ def keeps_its_pod(cluster: Store, daemonset: DaemonSet, node: Node) -> bool:
     return any(pod.active and pod.node for pod in pods) and eligibility(daemonset, node) is Eligibility.KEEP
 
 
-def lasting_bars(reservations: ReservationCache, daemonset: DaemonSet, node: Node) -> list[Taint]:
+def permanent_barring_taints(reservations: ReservationCache, daemonset: DaemonSet, node: Node) -> list[Taint]:
     """Return the taints that keep the DaemonSet off a node that it selects, apart from startup taints."""
     if not node.taints or node.virtual:
         return []
@@ -186,7 +189,9 @@ def runs_nowhere(reservations: ReservationCache, daemonset: DaemonSet, now: Inst
         if until is None or now < until:
             return RunsNowhere(Cause.COVERAGE_LOST, fall.before, fall, until)
     cluster = reservations.cluster
-    barred = [node for node in cluster.nodes.values() if lasting_bars(reservations, daemonset, node)]
+    barred = [
+        node for node in cluster.nodes.values() if permanent_barring_taints(reservations, daemonset, node)
+    ]
     if any(keeps_its_pod(cluster, daemonset, node) for node in barred):
         return None
     nodes = frozenset(node.name for node in barred if not is_being_removed(node))

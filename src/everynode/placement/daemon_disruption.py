@@ -24,7 +24,8 @@ def trusted_reservations(
 ) -> NodeReservations:
     """Return the node's reservations, with nothing reserved for DaemonSets in untrusted namespaces.
 
-    Otherwise an untrusted DaemonSet that ranks before a trusted one would add to the room that must be freed.
+    Daemons get room by priority and then by age. An untrusted one could come first, and pods would then be
+    evicted to make room for it as well.
     """
     if not scope.trusted_namespaces:
         return reservations.of(node, without)
@@ -40,7 +41,7 @@ def is_worth_repairing(node: Node) -> bool:
 def starved_daemons(room: NodeReservations) -> list[Hold]:
     """Return the daemons whose pods do not fit on the node, and that a scheduler has failed to place.
 
-    A daemon without a pod does not count, because the node may never get the label that it selects. Nor does
+    A daemon without a pod does not count: it may await a late label that the node never gets. Nor does
     one whose pod is already preempting other pods.
     """
     return [
@@ -58,7 +59,7 @@ def active_workloads(cluster: Store, node: Node) -> list[Pod]:
 def fit_without(
     reservations: ReservationCache, scope: Scope, node: Node, daemons: Sequence[Hold], gone: Collection[Pod]
 ) -> bool:
-    """Return whether the daemons could run on the node once `gone` and its terminating pods had left."""
+    """Return whether the daemons would fit once the pods in `gone` and all terminating pods had left."""
     unfit = {hold.daemon.key for hold in trusted_reservations(reservations, scope, node, gone).unfit}
     leaving = [*gone, *reservations.cluster.node_info(node.name).terminating.values()]
     return not any(
@@ -88,7 +89,7 @@ def disruption_objection(
 def release_objection(
     cluster: Store, daemon: Daemon, node: Node, *, allow_growth: bool = False
 ) -> str | None:
-    """Return why the daemon's current release is bad, so that nothing should make room for it, or None."""
+    """Return why the daemon's current revision looks broken, or None. No room is made for a broken one."""
     state = rollout_state(cluster.daemonsets[daemon.key])
     if state is not None and state.under_way and state.halt_reason:
         return f"the daemon's rollout is halted ({state.halt_message})"

@@ -17,6 +17,7 @@ _IndexKey = tuple[str, str, str]
 _OWNER = "/"
 """Stands in place of a label key, to index by the controller's UID."""
 _KEEP_ARRAY_FROM = 48
+"""With this many non-zero counts, the array is kept between calls."""
 
 
 class DomainCounts:

@@ -20,7 +20,7 @@ from everynode.placement.daemon_coverage import (
     is_barred_by_mistake,
     is_expected,
     keeps_its_pod,
-    lasting_bars,
+    permanent_barring_taints,
 )
 from everynode.placement.eligibility import Eligibility, eligibility
 from everynode.placement.filters import Filters
@@ -129,7 +129,9 @@ class DaemonClassifier:
             return self._nowhere.cause
         if kept or node_health.is_unready(node) or node_health.is_unreachable(node):
             return None
-        mistaken = is_barred_by_mistake(daemonset, lasting_bars(self._reservations, daemonset, node))
+        mistaken = is_barred_by_mistake(
+            daemonset, permanent_barring_taints(self._reservations, daemonset, node)
+        )
         return Cause.BARRED_BY_TAINT if mistaken else None
 
     def _on_uninitialized_node(self, node: Node, pods: Collection[Pod]) -> MissingDaemon | None:

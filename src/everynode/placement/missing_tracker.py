@@ -29,7 +29,7 @@ from everynode.placement.pod_health import pod_health
 from everynode.placement.reservation_cache import ReservationCache
 
 _RECHECK_INFERRED = 60.0
-"""Seconds after which a cause is decided again if it also rests on the daemon pods of other nodes."""
+"""Seconds after which a cause is worked out again, if it was inferred from the daemon pods of other nodes."""
 
 
 class MissingNode(NamedTuple):
@@ -146,7 +146,8 @@ class MissingDaemonTracker:
 
     def _on_room(self, name: str | None) -> None:
         node = None if name is None else self._cluster.nodes.get(name)
-        # Whether such a node needs its daemons, or has ever been Ready, depends on its other pods.
+        # Whether a leaving node needs its daemons, and whether an unready node was ever Ready, depend on the
+        # node's other pods.
         unsettled = node is not None and (is_being_removed(node) or is_unready(node))
         for key, tracked in self._tracked.items():
             if name is None:

@@ -20,10 +20,13 @@ from everynode.placement.reservation_cache import ReservationCache
 from everynode.placement.topology_index import topology_index_of
 
 _MOST_DERIVED = 512
+"""The most arrays that `derived` caches."""
 _MOST_BY_ROOM = 128
+"""The most arrays that `by_room` caches."""
 _MOST_PATCHED = 128
 """After more row writes than this, a `by_room` array is computed again instead of being patched."""
 _HIGHEST = 2**62
+"""A number above every priority. It is the lowest priority of a node without pods."""
 
 At = int | slice | Numbers
 """An index into the arrays: one row, or several."""
@@ -49,7 +52,7 @@ class NodeArrays:
         """What pods and holds use, for scoring. A container without requests counts as a small default."""
         self.lowest_priority: Numbers = np.zeros(0, np.int64)
         """The lowest priority among the node's pods and holds."""
-        self.lowest_workload: Numbers = np.zeros(0, np.int64)
+        self.lowest_workload_priority: Numbers = np.zeros(0, np.int64)
         """The lowest priority among the node's pods that are not daemons."""
         self.port_rows: dict[HostPort, set[int]] = {}
         """The rows on which each host port is in use."""
@@ -76,7 +79,7 @@ class NodeArrays:
         if len(self.lowest_priority) != self.rows.size:
             self._by_room.clear()
             self.lowest_priority = padded(self.lowest_priority, self.rows.size)
-            self.lowest_workload = padded(self.lowest_workload, self.rows.size)
+            self.lowest_workload_priority = padded(self.lowest_workload_priority, self.rows.size)
             for table in (self.free, self.unheld, self.per_allocatable, self.scored_use):
                 table.update({name: padded(array, self.rows.size) for name, array in table.items()})
         if self._all_stale:
@@ -88,7 +91,7 @@ class NodeArrays:
         return not self._stale
 
     def derived(self, key: Hashable, value_of: Callable[[Node], object], dtype: DTypeLike) -> Numbers:
-        """Return the array of `value_of(node)` for all nodes, with 0 in the rows that have no node.
+        """Return `value_of(node)` for every node, as an array with 0 in the rows that have no node.
 
         The array is cached under `key`, and a row is computed again only when its Node object changes.
         """
@@ -106,10 +109,10 @@ class NodeArrays:
         return array
 
     def by_room(self, key: Hashable, values_at: Callable[[At], Numbers]) -> Numbers:
-        """Return an array that `values_at` computes from the resource arrays.
+        """Return an array that depends on the nodes' free room. `values_at` computes it for given rows.
 
-        The array is cached under `key`, and only the rows written since are computed again. Between two pods
-        of the same size, that is usually a single row.
+        The array is cached under `key`, and only the rows that have changed are computed again. Between two
+        pods of the same size, that is usually a single row.
         """
         known = self._by_room.pop(key, None)
         if known is None or (behind := self._writes - known[1]) > _MOST_PATCHED:
@@ -172,7 +175,7 @@ class NodeArrays:
                 workload = workload if pod.is_daemon else priority
         for hold in holds:
             lowest = min(lowest, hold.requirements.priority)
-        self.lowest_priority[row], self.lowest_workload[row] = lowest, workload
+        self.lowest_priority[row], self.lowest_workload_priority[row] = lowest, workload
 
     def _write_ports(self, row: int, ports: set[HostPort]) -> None:
         before = self._ports_of.pop(row, set())

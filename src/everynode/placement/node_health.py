@@ -43,8 +43,8 @@ def _was_ready(cluster: Store, node: Node) -> bool:
     # A node joins with the not-ready taint, and keeps it until it is first Ready.
     if all(taint.key != NOT_READY for taint in node.taints):
         return True
-    # The change may be the kubelet's first report, however late, unless the kubelet ran a pod before it.
-    # A pod on the host's network can start just ahead of that report.
+    # The condition's last change may only be the kubelet's first report. It is not if a pod had started
+    # before it. A pod on the host's network can start just ahead of that report, so allow for that.
     return any(
         pod.phase == "Running"
         and (pod.started or pod.arrived) < changed - (FIRST_REPORT if pod.requirements.host_network else 0)

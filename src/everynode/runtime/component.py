@@ -63,7 +63,10 @@ class Component:
         """Do the work of every replica. It starts before the first list, and may return early."""
 
     async def lead(self) -> None:
-        """Do the leader's work. It starts with a synced cache in each term, and is cancelled at its end."""
+        """Do the leader's work.
+
+        It starts with a synced cache when this replica takes the lead, and is cancelled when it loses it.
+        """
 
     def ready(self) -> bool:
         """Return whether this component lets /readyz succeed."""

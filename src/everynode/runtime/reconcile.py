@@ -85,7 +85,7 @@ class Reconciler(Generic[K]):
         try:
             outcomes = await context.executor.run(plan)
         except BaseException:
-            # Most likely the term ended during the plan, so any of its writes may have been sent.
+            # Most likely we lost the lead during the plan, so any of its writes may have been sent.
             self._report(key, [Outcome(action, Result.UNKNOWN, "interrupted") for action in plan.actions])
             self.queue.retry(key)
             raise

@@ -108,10 +108,10 @@ class Guard(Component):
             try:
                 await run_together(self._registration.run(), self._worker.run())
             finally:
-                await self._outlast_our_bindings()
+                await self._serve_a_little_longer()
 
     async def lead(self) -> None:
-        """For one term, bind daemon pods, probe the webhook, mark held nodes and count starved ones."""
+        """As the leader, bind daemon pods, probe the webhook, mark held nodes and count starved ones."""
         self._registration.refresh()
         for daemonset in self.context.cluster.daemonsets.values():
             self._on_daemonset(None, daemonset)
@@ -140,8 +140,8 @@ class Guard(Component):
                 host = await asyncio.to_thread(_own_address)
         return Address(host, bound.port)
 
-    async def _outlast_our_bindings(self) -> None:
-        """Delay stopping, so as to refuse the pods that the scheduler assumed before our last binding."""
+    async def _serve_a_little_longer(self) -> None:
+        """Keep serving for a moment after our last binding, to refuse the pods that would collide with it."""
         last = max(self._policies.state.bound_at.values(), default=0.0)
         await asyncio.sleep(min(WEBHOOK_TIMEOUT, max(0.0, last + WEBHOOK_TIMEOUT - self.context.now())))
 

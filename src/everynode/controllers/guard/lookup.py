@@ -26,7 +26,10 @@ _WATCH_GRACE = 0.03
 """A healthy watch usually shows a change this soon after the scheduler's does, which saves a read."""
 _POLL = 0.01
 _READ_TIMEOUT = 1.0
-"""The client takes a longer timeout for a dead connection, and would then restart every watch."""
+"""Seconds.
+
+The client takes the timeout of a longer request for a dead connection, and restarts every watch.
+"""
 _SHARED_FOR = 0.25
 """The reviews that arrive within this time of each other share one read of their node."""
 

@@ -40,9 +40,12 @@ class WebhookProbe:
 
     def __init__(self, context: Context, registration: Registration) -> None:
         self.arriving: bool | None = None
-        """Whether the last probe of this term came back."""
+        """Whether the last probe came back.
+
+        None if there has been none since this replica became the leader.
+        """
         self.concluded = False
-        """True once a probe has come back in this term, or the alarm has been raised."""
+        """True once a probe has come back since this replica became the leader, or the alarm was raised."""
         self._context, self._registration = context, registration
         self._health = WebhookHealth()
         self._wanted = asyncio.Event()
@@ -77,7 +80,7 @@ class WebhookProbe:
         return False
 
     async def run(self) -> None:
-        """Probe for one term."""
+        """Probe for as long as this replica leads."""
         self.arriving, self.concluded, self._alarmed_at = None, False, None
         self._health = WebhookHealth()
         self.doubt()

@@ -1,4 +1,4 @@
-"""The guard's work between reviews: expiring holds, binding daemon pods, and settling old admissions."""
+"""The guard's work between reviews: it expires holds, binds daemon pods and rechecks old admissions."""
 
 import asyncio
 import logging

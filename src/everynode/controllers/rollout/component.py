@@ -55,7 +55,7 @@ class RolloutController(Component):
         return self._planner.plan(key, now)
 
     def _wake(self, key: Key) -> None:
-        # A follower queues nothing, since `start_over` queues every DaemonSet when a term begins.
+        # A follower queues nothing, since `start_over` queues every DaemonSet on taking the lead.
         if self.context.leadership.leading:
             self._reconciler.queue.add_after(key, _COALESCE)
 

@@ -30,7 +30,7 @@ from everynode.model.node_removal import is_being_removed
 from everynode.model.nodes import NODE
 from everynode.model.pods import POD, Pod
 from everynode.model.times import Instant
-from everynode.placement.daemon_coverage import expected_nodes, keeps_its_pod, lasting_bars
+from everynode.placement.daemon_coverage import expected_nodes, keeps_its_pod, permanent_barring_taints
 from everynode.placement.eligibility import Eligibility, eligibility, selects
 from everynode.placement.node_health import is_unreachable
 from everynode.placement.node_shortfall import shortfall_for
@@ -223,7 +223,7 @@ class _DaemonSetAssessor:
         return [
             node.name
             for node in context.tainted_nodes
-            if lasting_bars(context.reservations, daemonset, node)
+            if permanent_barring_taints(context.reservations, daemonset, node)
             and not keeps_its_pod(context.cluster, daemonset, node)
             and not is_leaving(context, node)
         ]

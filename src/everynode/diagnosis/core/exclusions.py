@@ -13,7 +13,7 @@ from everynode.model.daemonsets import EXPECT_NODES, DaemonSet
 from everynode.model.node_removal import REMOVAL_TAINTS
 from everynode.model.nodes import Node
 from everynode.model.taints import Taint
-from everynode.placement.daemon_coverage import CoverageFall, lasting_bars, near_miss
+from everynode.placement.daemon_coverage import CoverageFall, near_miss, permanent_barring_taints
 
 _MOST_TAINTS = 3
 
@@ -41,7 +41,7 @@ def barred_by_taint(context: DiagnosisContext, daemonset: DaemonSet, node: Node)
 
     Either a toleration nearly matches the taint, or it is a drain's taint and the node still runs workloads.
     """
-    taints = lasting_bars(context.reservations, daemonset, node)
+    taints = permanent_barring_taints(context.reservations, daemonset, node)
     evidence = ["The DaemonSet selects the node, but does not count it, so its status shows nothing."]
     if all(taint.key in REMOVAL_TAINTS for taint in taints):
         workloads = sum(pod.is_workload for pod in context.cluster.node_info(node.name).pods.values())
@@ -62,7 +62,7 @@ def expected_but_excluded(
     context: DiagnosisContext, daemonset: DaemonSet, node: Node, fall: CoverageFall | None
 ) -> Problem:
     """Return the problem of a node that the expect-nodes annotation demands and the template rules out."""
-    taints = lasting_bars(context.reservations, daemonset, node)
+    taints = permanent_barring_taints(context.reservations, daemonset, node)
     step, commands = _paste(taints) if taints else "", []
     if fall is not None and node.name in fall.before:
         step = f"Revision {fall.previous.number} covered this node. {step}".strip()
@@ -119,7 +119,7 @@ def _nodes_by_taint(
     """Return each barring taint with its nodes: near misses first, and then the most common."""
     barred: dict[Taint, list[str]] = {}
     for name in sorted(names, key=natural_order):
-        for taint in lasting_bars(context.reservations, daemonset, context.cluster.nodes[name]):
+        for taint in permanent_barring_taints(context.reservations, daemonset, context.cluster.nodes[name]):
             barred.setdefault(Taint(taint.key, taint.value, taint.effect), []).append(name)
     return sorted(barred.items(), key=lambda item: (not near_miss(daemonset, item[0]), -len(item[1])))
 

@@ -84,7 +84,7 @@ def _problem(
     shortages: tuple[Shortage, ...],
     detail: str,
 ) -> Problem:
-    """Return a problem that sets the NodeClaim's figures beside the real ones."""
+    """Return a problem that compares the NodeClaim's requests and allocatable with the real ones."""
     scarce, need = [each.resource for each in shortages], overhead.requests
     expected = amounts(claim.allocatable, scarce) if claim.allocatable else "not recorded"
     daemons = count(len(overhead.daemons), "daemon")

@@ -11,27 +11,27 @@ class _SecurityContext(ApiStruct, frozen=True):
     privileged: bool | None = None
 
 
-class _Container(ApiStruct, frozen=True):
+class _ContainerSecurity(ApiStruct, frozen=True):
     security_context: _SecurityContext | None = None
 
 
-class _Spec(ApiStruct, frozen=True):
+class _SpecSecurity(ApiStruct, frozen=True):
     host_pid: bool | None = field(default=None, name="hostPID")
     host_ipc: bool | None = field(default=None, name="hostIPC")
-    containers: tuple[_Container, ...] = ()
-    init_containers: tuple[_Container, ...] = ()
+    containers: tuple[_ContainerSecurity, ...] = ()
+    init_containers: tuple[_ContainerSecurity, ...] = ()
 
 
-class _Template(ApiStruct, frozen=True):
-    spec: _Spec = _Spec()
+class _TemplateSecurity(ApiStruct, frozen=True):
+    spec: _SpecSecurity = _SpecSecurity()
 
 
 def host_access(template: Template) -> list[str]:
     """Return the names of the forbidden host features that the template uses."""
     try:
-        spec = msgspec.json.decode(template.raw, type=_Template).spec
+        spec = msgspec.json.decode(template.raw, type=_TemplateSecurity).spec
     except msgspec.ValidationError:
-        spec = _Spec()  # A field of the wrong type is not evidence of host access.
+        spec = _SpecSecurity()  # A field of the wrong type is not evidence of host access.
     contexts = (each.security_context for each in (*spec.init_containers, *spec.containers))
     uses = {
         "hostNetwork": template.requirements.host_network,

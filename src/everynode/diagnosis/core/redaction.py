@@ -27,17 +27,17 @@ class _Variable(ApiStruct, frozen=True):
     value: object = None
 
 
-class _Container(ApiStruct, frozen=True):
+class _ContainerEnv(ApiStruct, frozen=True):
     env: tuple[_Variable, ...] | None = None
 
 
-class _Spec(ApiStruct, frozen=True):
-    containers: tuple[_Container, ...] = ()
-    init_containers: tuple[_Container, ...] = ()
+class _SpecEnv(ApiStruct, frozen=True):
+    containers: tuple[_ContainerEnv, ...] = ()
+    init_containers: tuple[_ContainerEnv, ...] = ()
 
 
-class _Template(ApiStruct, frozen=True):
-    spec: _Spec = _Spec()
+class _TemplateEnv(ApiStruct, frozen=True):
+    spec: _SpecEnv = _SpecEnv()
 
 
 def redact_env(message: str, about: HasTemplate) -> str:
@@ -59,7 +59,7 @@ def redact_env(message: str, about: HasTemplate) -> str:
 def _environment_values(template: Template) -> list[str]:
     """Return the template's literal environment values, longest first, because one may contain another."""
     try:
-        spec = msgspec.json.decode(template.raw, type=_Template).spec
+        spec = msgspec.json.decode(template.raw, type=_TemplateEnv).spec
     except msgspec.ValidationError:
         return []
     values = {str(each.value) for c in (*spec.containers, *spec.init_containers) for each in c.env or ()}

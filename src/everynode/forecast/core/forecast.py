@@ -81,7 +81,7 @@ class Forecast:
     """The DaemonSets that a manifest takes off every node, each with how many nodes it had."""
     manifest_faults: Sequence[str]
     """Mistakes in manifests that do harm on any nodes, as clauses. Only `--change` fails on them."""
-    namesakes: Sequence[str]
+    same_name_notes: Sequence[str]
     """Notes on manifests that have the name of a dumped object, but another namespace."""
     existing_nodes: Mapping[str, Node]
     daemons: Mapping[Key, DaemonFootprint]
@@ -106,8 +106,8 @@ def forecast(
     """
     cluster = given.cluster
     missing_input = notes.missing_input(given)
-    namesakes, faults = list(notes.same_name_notes(given)), manifest_faults(given)
-    all_notes = [*missing_input, *namesakes, *notes.input_notes(given)]
+    same_name_notes, faults = list(notes.same_name_notes(given)), manifest_faults(given)
+    all_notes = [*missing_input, *same_name_notes, *notes.input_notes(given)]
     demand = apply(cluster, given.written, given.replaced)
     cluster.unavailable.clear()  # From here on, whatever the input lacks is taken not to exist.
     reservations = ReservationCache(cluster)
@@ -156,7 +156,7 @@ def forecast(
         moved=sorted(MovedPod(pod.key, workload_of(cluster, pod)[1], pod.node) for pod in moving),
         removed_daemons={key: nodes for key, nodes in lost.items() if not daemons[key].nodes},
         manifest_faults=faults,
-        namesakes=namesakes,
+        same_name_notes=same_name_notes,
         existing_nodes=cluster.nodes,
         daemons=daemons,
         pools={name: pools[name] for name in cluster.table(NODE_POOL)},

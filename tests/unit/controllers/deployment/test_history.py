@@ -45,8 +45,8 @@ TEMPLATES = {
 
 @pytest.mark.parametrize(("one", "other", "equal"), TEMPLATES.values(), ids=TEMPLATES)
 def test_templates_are_compared_by_meaning(one, other, equal):
-    prints = {comparison_hash(record(deployment("web", **spec)).template) for spec in (one, other)}
-    assert (len(prints) == 1) is equal
+    hashes = {comparison_hash(record(deployment("web", **spec)).template) for spec in (one, other)}
+    assert (len(hashes) == 1) is equal
 
 
 def test_the_oldest_matching_set_is_current_whatever_its_hash():

@@ -23,12 +23,16 @@ from everynode.reconcile.actions import Bind, Plan, earliest
 HEAD_START = 1.0
 """On a node where the guard has refused nothing, the scheduler gets this long to bind the daemon itself.
 
-A quicker guard could take the node from the pod that it was launched for, and so cause launch after launch.
+If the guard bound at once, the daemon could take the room of the pod for which the node was launched. The
+autoscaler would then launch another node for that pod, again and again.
 """
 BIND_RETRY = 1.0
 """After the API server has refused the guard's binding of a pod, the guard waits this long to try again."""
 _RECHECK = 2.0
-"""Nominations, volumes and the pods of other nodes can change the answer, but not this node's room."""
+"""Seconds after which a daemon's pod that cannot be bound is checked again.
+
+Nominations, volumes and the pods of other nodes can change the answer without any event for this node.
+"""
 
 
 def awaited_on(pod: Pod) -> str | None:
@@ -108,15 +112,18 @@ class DaemonBinder:
         """Return True if the pod passes every filter, and leaves room for the pods that we cannot refuse."""
         node = view.node
         # A pod ahead in the scheduler's queue may be about to get a local volume here, and would be stranded
-        # if we took its room. Once the scheduler has marked the daemon's pod, no such pod is ahead of it.
+        # if we took its room. Once the daemon's pod is marked Unschedulable, no such pod is ahead of it.
         if view.has_unknown_pods or (not pod.unschedulable and self._volumes.may_be_claimed_soon(node)):
             return False
         filters = Filters(self._cluster, pod)
-        coming = self._pods_with_a_claim_on(node, pod)
+        coming = self._pods_we_cannot_refuse(node, pod)
         return not filters.run(node) and not (coming and filters.run(node, beside=coming))
 
-    def _pods_with_a_claim_on(self, node: Node, daemon_pod: Pod) -> list[Pod]:
-        """Return the node's nominees, the pods that a volume ties to it, and those that get no review."""
+    def _pods_we_cannot_refuse(self, node: Node, daemon_pod: Pod) -> list[Pod]:
+        """Return the pods that may be bound to the node and that the guard cannot refuse.
+
+        These are the pods nominated to it, those that a volume ties to it, and those that get no review.
+        """
         pods = [*self._cluster.nominees(node.name), *self._volumes.pods_tied_to(node)]
         if namespaces := self._unreviewed():
             unreviewed = (each for each in self._cluster.unbound_pods() if each.namespace in namespaces)

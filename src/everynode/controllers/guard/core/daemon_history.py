@@ -1,4 +1,4 @@
-"""Follows the watch for the facts that tell whether a daemon's next pod will really come."""
+"""Records the facts from which the guard predicts whether a DaemonSet's next pod will really be created."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -50,7 +50,7 @@ class DaemonHistory:
         return self._failures[daemonset.uid, node] >= _REPEATED_FAILURES
 
     def scheduler_exists(self, name: str) -> bool:
-        """Return True for the stock scheduler, and for any other that has bound or marked an existing pod."""
+        """Return True for the stock scheduler, and for any other that has tried to place an existing pod."""
         return name == STOCK_SCHEDULER or bool(self._scheduled_by[name])
 
     def some_node_has_listed(self, resource: str) -> bool:
@@ -84,7 +84,8 @@ class DaemonHistory:
         if new is not None and new.ready:
             self._failures.pop((pod.owner.uid, pod.target), None)
         elif new is not None and new.terminal and (old is None or old.active) and new.deleted is None:
-            # The controller deletes a first failure at once, so one that a list finds is a repeated one.
+            # The DaemonSet controller deletes the first failed pod at once, and later ones after a back-off.
+            # So a pod that has already failed when we first see it is not the first.
             self._failures[pod.owner.uid, pod.target] += _REPEATED_FAILURES if old is None else 1
         if (daemonset := self._cluster.owner_of(pod, DAEMONSET)) is not None:
             self._follow_rollout(daemonset, old, new, pod)

@@ -12,7 +12,10 @@ from everynode.placement.reservation_cache import ReservationCache
 from everynode.reconcile.actions import earliest
 
 _QUEUE_PAUSE = 10.0
-"""The pause for a queueing pod is granted in steps, so that it ends by itself if our cache goes stale."""
+"""Seconds by which a timer's pause is extended at a time, while the daemon's pod is still queued.
+
+The pause is short so that it ends by itself if our cache goes stale.
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +34,7 @@ def hold_id(hold: Hold) -> HoldId:
 
 
 def paused_until(hold: Hold, now: Instant) -> Instant:
-    """Return the time up to which the daemon is not late, so that its hold's timer does not run.
+    """Return the time until which the hold's timer is paused, because the daemon is not yet overdue.
 
     That is so while its old pod is within its grace period, and while its new pod waits in the stock
     scheduler's queue.
@@ -72,7 +75,7 @@ def advance_timers(
 
 
 def _is_saved(reservations: ReservationCache, node: Node, defended: set[str]) -> bool:
-    """Return True if a defended DaemonSet still belongs on the node, and no daemon is starved there."""
+    """Return True if a DaemonSet in `defended` still belongs on the node, and no daemon is starved there."""
     if not defended or defended.isdisjoint(each.daemonset.uid for each in reservations.eligible(node)):
         return False
     return not any(hold.missing for hold in reservations.of(node).unfit)

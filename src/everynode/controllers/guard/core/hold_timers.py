@@ -12,7 +12,10 @@ class HoldId(NamedTuple):
 
     daemonset_uid: str
     missing: bool
-    """False for a hold that prepares for an update, which must not use up the time of the update itself."""
+    """False if the hold is for the next revision of a running daemon.
+
+    Such a hold has its own timer, so that a full `max_hold` is left once the old pod is deleted.
+    """
 
 
 @dataclass(slots=True)

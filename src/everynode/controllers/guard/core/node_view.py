@@ -73,7 +73,7 @@ class ReviewedNode:
 
 
 def placeholder_for(binding: Binding) -> Pod:
-    """Return a stand-in for a pod that neither the cache nor a read could supply."""
+    """Return a pod of unknown size, in place of one that is neither cached nor readable in time."""
     uid = binding.pod_uid or binding.key
     return replace(
         BLANK_POD, namespace=binding.namespace, name=binding.pod, uid=uid, requirements=_UNKNOWN_REQUIREMENTS

@@ -26,7 +26,7 @@ MAX_ASSUMED_POD_AGE = 660.0
 Volume binding takes up to 10 minutes.
 """
 PAUSED_WINDOW = 2.0
-"""A pause ends every refusal, except for this long after a binding of ours."""
+"""While everynode is paused, the guard refuses nothing, except for this long after a binding of its own."""
 
 
 class OvercommitCheck:

@@ -1,9 +1,9 @@
-"""Decides whether to refuse a preemption that only the guard's own refusals have made look necessary.
+"""Decides whether to refuse a preemption that a daemon's pod does not really need.
 
-The scheduler counts a pod on its node from the moment that it chooses the node. On a joining node, it
-therefore sees held room as taken by pods whose bindings the guard is about to refuse. A daemon that outranks
-them would preempt, although it fits. The scheduler's first step is to mark each victim, and the guard reviews
-that write.
+The scheduler counts a pod on a node as soon as it chooses that node, before the guard reviews the binding. So
+on a joining node, it sees held room as taken by pods that the guard is about to refuse. A daemon of higher
+priority would then preempt, although it fits. The scheduler's first step is to set a condition on each
+victim, and the guard reviews that write.
 """
 
 from everynode.controllers.guard.core.hold_expiry import hold_id

@@ -21,7 +21,7 @@ from everynode.placement.unsupported import unsupported_feature
 from everynode.reconcile.actions import EventSpec
 
 UNDERSIZED_NODES = 3
-"""After so many nodes of a pool have proved too small for a pod and the daemons, the pod is admitted."""
+"""A pod is admitted after this many nodes of one pool have been too small for it and the daemons together."""
 
 
 class Waiver(StrEnum):
@@ -108,7 +108,7 @@ class Reviewer:
         return Refuse(RefusalReason.UNVERIFIED, events.unverified_refusal(name))
 
     def judge_holds(self, pod: Pod, view: ReviewedNode, now: Instant) -> Verdict:
-        """Judge by the daemons' claims on the node. The pod may be on it already, as it is in a dry run."""
+        """Apply hold until Ready, and then held room. In a dry run, the pod is already on the node."""
         if self._is_trusted_daemon(pod):
             return Admit()
         awaited = [each for each in self._readiness.awaited(view, now) if not may_be_needed_by(pod, each)]
@@ -183,7 +183,7 @@ class Reviewer:
     ) -> Verdict | None:
         """Refuse every workload on a node that holds room, if we cannot count the pods being bound to it.
 
-        This admits nothing into contested room, so it is safe without the leader's ledger.
+        No pod can then take held room, so this is safe even on a replica that lacks the leader's ledger.
         """
         needed = [hold for hold in room.holds if hold.missing or hold.delta]
         recently_bound = self.overcommit.has_recently_bound(view.node, now)

@@ -1,4 +1,4 @@
-"""Counts each node that is starved although the guard is installed, with the reason that it was lost."""
+"""Counts the nodes that are starved in spite of the guard, by the reason why the guard did not prevent it."""
 
 from collections import Counter
 from enum import StrEnum
@@ -30,7 +30,7 @@ REASONS = tuple(str(reason) for reason in (*Waiver, *Bypass, *_CAUSES))
 
 
 class StarvedNodes:
-    """A node is counted once each time that it goes from having room for all its missing daemons to not.
+    """Counts a node each time that one of its missing daemons stops fitting, after all had fitted.
 
     Its reason is the waiver or bypass by which a pod last took a daemon's room there. If there was none, it
     is the cause that `everynode check` would give.
@@ -51,7 +51,7 @@ class StarvedNodes:
         self._noted[node] = waiver
 
     def note_arrival(self, pod: Pod, bypass: Bypass) -> None:
-        """Take in a pod that the watch shows on a node, and that this replica has not judged."""
+        """Remember the bypass, if a pod that this replica did not judge has taken a daemon's room."""
         node = self._cluster.nodes.get(pod.node)
         if node is not None:
             room = self._reservations.of(node)

@@ -45,7 +45,7 @@ class PodAdmissionState:
 
     @property
     def binding_is_denied(self) -> bool:
-        """True if the guard's bindings of this pod were refused so often that it is no passing fault."""
+        """True if the API server has refused the guard's binding of this pod several times."""
         return self.bind_failures >= _REPEATED_REFUSALS
 
 
@@ -99,10 +99,11 @@ class GuardState:
         record.refused_at, record.refused_on, record.unschedulable_at = now, node, None
 
     def note_waiting(self, pod: Pod, now: Instant) -> None:
-        """Take in a change of an unbound pod from the watch."""
+        """Update the record of a pod that has changed and is still unbound."""
         if (record := self.pods.get(pod.uid)) is None:
             return
-        # Only our own next refusal restarts the count. After any other error, the whole wait would count.
+        # Record only the first time after each refusal. From then on the pod waits for capacity, and that
+        # must not count as a delay that the guard caused.
         if pod.unschedulable and record.unschedulable_at is None:
             record.unschedulable_at = now
         entry = self._cluster.ledger.get(pod)

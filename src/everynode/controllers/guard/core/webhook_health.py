@@ -1,4 +1,4 @@
-"""Decides whether the guard may bind: only while no other binding can have passed it unreviewed."""
+"""Decides whether the guard may bind pods itself. It may only while every other binding is being reviewed."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,10 @@ from everynode.model.webhooks import WEBHOOK_TIMEOUT
 _PROBE_VALIDITY = 2.0
 """A probe that came back permits bindings for this many seconds after it was sent."""
 _STALL_SHARE = 0.4
-"""A stall of this share of the webhook's timeout is nearly as long as a follower waits for the leader."""
+"""The process counts as stalled after a gap in its heartbeat of this share of the webhook's timeout.
+
+A follower gives up on the leader soon after that, and then admits bindings that the leader does not count.
+"""
 
 
 @dataclass(slots=True)

@@ -92,7 +92,7 @@ class Registration:
         return self.configuration.timeout if self.configuration else WEBHOOK_TIMEOUT
 
     def unreviewed_namespaces(self) -> set[str]:
-        """Return the namespaces whose bindings a foreign selector or match condition may keep from us."""
+        """Return the namespaces that a selector or match condition, added by someone else, may leave out."""
         configuration = self.configuration
         if configuration is None or not configuration.filters:
             return set()

@@ -1,4 +1,4 @@
-"""Keeps account of the room that planned evictions count on, so that no two count on the same room."""
+"""Tracks the room that evicted pods are expected to take, so that two evictions do not count on the same."""
 
 from bisect import insort
 from collections.abc import Iterator, Mapping, Sequence

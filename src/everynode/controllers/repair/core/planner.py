@@ -109,7 +109,7 @@ class RepairPlanner:
         self._cluster.subscribe(NODE, self._on_node)
 
     def under_repair(self) -> set[str]:
-        """Return the nodes that have repair's annotation, or that may have it unknown to the cache."""
+        """Return the nodes that have repair's annotation, or may have it before the cache shows it."""
         return {*self._annotated.groups(), *self._unseen_patches}
 
     def with_pending_daemons(self) -> Collection[str]:
@@ -150,7 +150,7 @@ class RepairPlanner:
         return plan
 
     def record_outcomes(self, name: str, outcomes: Sequence[Outcome], now: Instant) -> None:
-        """Take in the results of the last plan's writes."""
+        """Record the results of the last plan's writes."""
         self._expectations.record_outcomes(outcomes, now)
         intent = self._intent
         for outcome in outcomes:
@@ -350,7 +350,7 @@ class RepairPlanner:
     def _choose_evictions(
         self, room: NodeReservations, starved: Sequence[Hold], evicted: Sequence[str], now: Instant
     ) -> EvictionPlan | NoEvictionPlan:
-        """Search for victims, within what the pods already evicted leave of the node's limit."""
+        """Search for victims. Pods already evicted count against the limit of evictions for one node."""
         policy, history = self._policy, self._history
         recent = (each.pod for each in history.evictions_from(room.node.name))
         used = len({*evicted, *(pod.uid for pod in recent if not history.still_active(pod))})

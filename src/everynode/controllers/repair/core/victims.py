@@ -103,7 +103,7 @@ class VictimSearch:
     def _has_started(self, node: Node) -> bool:
         """Return False for a node that rightsize has launched, until its daemons are Ready.
 
-        Nobody waits for a daemon that is untrusted, or whose release is bad.
+        A daemon is not waited for if it is untrusted, or if its current revision looks broken.
         """
         cluster = self._reservations.cluster
         return RIGHTSIZE_ANNOTATION not in node.annotations or all(
@@ -155,7 +155,7 @@ class VictimSearch:
             displaced = {hold.daemon.key for hold in after.unfit} & {hold.daemon.key for hold in plan.daemons}
             first = after.holds if displaced else ()
         else:
-            # Nobody knows which pods will end, so assume that just enough room comes free.
+            # It is not known which pods will end, so assume that just enough room comes free.
             wanted = plan.daemons[-1]
             free = larger(self._room.free, wanted.delta)
             first = tuple(

@@ -91,7 +91,7 @@ class PodBinder:
         return Task(Plan([writes] if writes else ()), partial(self._record_volume_outcomes, attempt))
 
     def resume(self, pod: Pod) -> None:
-        """Resend the Binding of a pod that an earlier term assumed, instead of waiting for it to expire."""
+        """Resend a Binding from before this replica last lost the lead, instead of letting it expire."""
         assumed = self._cluster.ledger.get(pod)
         node = assumed and self._cluster.nodes.get(assumed.node)
         # Skip a pod with claims: it may have been waiting for its volumes, with no Binding sent yet.

@@ -338,7 +338,7 @@ class SchedulingLoop:
         rows, arrays = fit_error.resolvable, self._arrays
         if not pod.pinned_to:
             rows = [row for row in rows if arrays.lowest_priority[row] < pod.requirements.priority]
-            rows.sort(key=arrays.lowest_workload.__getitem__)
+            rows.sort(key=arrays.lowest_workload_priority.__getitem__)
         nodes = filter(None, map(arrays.rows.nodes.__getitem__, rows))
         return sorted(nodes, key=lambda node: node.name != pod.nominated_node)
 

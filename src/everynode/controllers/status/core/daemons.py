@@ -66,7 +66,7 @@ class DaemonConditionPlanner:
         cluster.subscribe(POD, self._on_pod)
 
     def start_over(self) -> None:
-        """Forget the clocks of an earlier term. Call this whenever this replica becomes the leader."""
+        """Forget the times recorded while this replica last led. Call it whenever it becomes the leader."""
         self._health.start_over()
 
     def plan(self, key: Key, now: Instant) -> Plan:

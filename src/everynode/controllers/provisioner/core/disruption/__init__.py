@@ -1,5 +1,7 @@
 """The disruption queue, through which the provisioner removes or replaces a working node for any reason.
 
+As in Karpenter, a "command" is one decision to remove some nodes and launch their replacements, if any.
+
 1. `candidates.py` finds the nodes that have a reason to go.
 2. `selection.py` simulates their removal within the pools' budgets, and proposes a command.
 3. `commands.py` stores the command on the NodeClaims, and launches its replacements.

@@ -13,7 +13,7 @@ from everynode.model.policies import DISRUPTION_BUDGET
 from everynode.model.times import Instant
 
 _LATEST_SUCCESSOR = 60.0
-"""A moved pod's successor is expected until this many seconds after the old node has gone."""
+"""A moved pod's replacement is still expected this many seconds after its old node has gone."""
 
 
 class RecentDrain(NamedTuple):
@@ -33,11 +33,11 @@ class Activity(NamedTuple):
     tainted_at: Mapping[str, Instant]
     drains: Sequence[RecentDrain]
     changes: int
-    """It grows whenever the room on a node, a pod's annotations or a PodDisruptionBudget change."""
+    """A counter that rises when a node's room, a pod's annotations or a PodDisruptionBudget changes."""
 
 
 class ActivityTracker:
-    """Follows the cache's events. These records are lost in a restart, so every node then waits again."""
+    """Records activity from the cache's events. After a restart, every node's quiet period starts again."""
 
     def __init__(self, state: ClusterState, clock: Callable[[], Instant]) -> None:
         self._state, self._clock = state, clock

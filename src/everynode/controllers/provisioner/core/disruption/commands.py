@@ -46,7 +46,9 @@ class NewCommand:
     """The writes that start a command, with the facts that must still hold when they are sent."""
 
     marks: Sequence[Patch]
+    """The patches that store the command on the NodeClaims that it removes."""
     creates: Sequence[Create]
+    """The NodeClaims of the replacements."""
     workloads: Mapping[str, frozenset[str]]
     """The UIDs of the workloads on each node that is to be removed."""
     pools: Sequence[NodePool]
