@@ -27,9 +27,9 @@ from everynode.placement.topology_filters import TopologyFilters
 from everynode.placement.topology_index import topology_index_of
 
 DEVICE_WAIT = 300.0
-"""For so long after a node becomes Ready, a device that other nodes have may still register on it."""
+"""Seconds after a node becomes Ready in which a device plugin may still register a resource there."""
 UNSEEN_DEVICE_WAIT = 30.0
-"""The same for a device that no node has had, which may be a typing mistake."""
+"""The same for a resource that no node has ever had. It is shorter, since the name may be mistyped."""
 _FAILURES_THAT_ROOM_CANNOT_FIX = (
     "volume",
     "free storage",
@@ -66,7 +66,7 @@ class HoldPolicy:
         devices = self._devices_to_come(view.node, useful, now)
         if len(useful) == len(wanted) and not devices:
             return room
-        # The node is divided again, since a daemon that was left out may have made another one unfit.
+        # Compute the holds again, since a daemon that is now left out may have kept another from fitting.
         daemons = sorted((hold.daemon for hold in useful), key=lambda daemon: daemon.rank)
         return room_on(view.store, with_unlimited(view.node, devices), daemons, without)
 

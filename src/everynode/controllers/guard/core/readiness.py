@@ -53,9 +53,9 @@ class ReadinessPolicy:
         self._holds, self._cluster = holds, holds.reservations.cluster
         self._annotated = self._cluster.index(DAEMONSET, lambda each: holds_until_ready(each) or None)
         self._has_been_ready: set[tuple[str, str]] = set()
-        """The UIDs of a DaemonSet and of a node.
+        """Pairs of a DaemonSet's UID and a node's UID.
 
-        A daemon that restarts later does not close the node again.
+        If the daemon restarts later, the node is not held again.
         """
         self._failing: dict[str, tuple[Instant, bool]] = {}
         self.unmarkable: set[str] = set()

@@ -1,4 +1,4 @@
-"""Follows each NodeClaim that rightsize has marked, until it is an ordinary one of Karpenter's or is gone.
+"""Decides when to remove the mark from a NodeClaim, and deletes the claims that it replaces.
 
 Every step is worked out from the mark and the cache, so a new leader carries on where the last one stopped.
 """
@@ -26,7 +26,7 @@ LAUNCHES_WITHIN = 60.0
 FILLS_WITHIN = 120.0
 """How many seconds a node's pods have to arrive after it is initialized."""
 _KEPT_FOR_REPAIRS = 2 * STARTUP_TIMEOUT
-"""The longest that a claim stays marked for the sake of repairs that are still under way."""
+"""The most seconds that a claim stays marked for repairs that are still under way."""
 
 
 class MarkedClaims:
@@ -50,7 +50,8 @@ class MarkedClaims:
             return Plan([[deletion]], wake_at=wake_at)
         if not (why := self._why_release(claim, mark, pool, now)):
             return Plan([restore_mark(self._fleet.node_of(claim))], wake_at=wake_at)
-        # A replaced claim may only be waiting for the watch to show another deletion.
+        # Keep the mark while an earlier deletion in the pool has not shown in the watch. The replaced claim
+        # may be waiting only for that.
         if any(self._budget_is_unknown(old, now) for old in (claim, *self._replaced(mark))):
             return Plan(wake_at=wake_at)
         # With `consolidateAfter: Never`, Karpenter would not remove a node that we launched in vain.
@@ -88,10 +89,11 @@ class MarkedClaims:
         return None
 
     def _budget_is_unknown(self, claim: NodeClaim, now: Instant) -> bool:
+        """Return whether one of our deletions in the claim's pool has yet to show in the watch."""
         pool = self._fleet.pools.get(claim.pool)
         if pool is None:
             return False
-        # This drops the deletions that have expired. One with an unknown result is planned again then.
+        # Called only to drop the expired deletions. One with an unknown result is then planned again.
         self._deletions.resends(pool, now)
         return bool(self._deletions.of(pool))
 

@@ -1,4 +1,4 @@
-"""Works out which daemons Karpenter leaves out, or takes for smaller than they are, when it sizes a node.
+"""Finds the daemons that Karpenter leaves out or underestimates when it sizes a node.
 
 Karpenter sizes a DaemonSet by its newest pod, which it looks for once a minute. Without a pod it uses the
 template, and so misses what admission adds. It leaves out a DaemonSet that selects a label which the NodePool
@@ -26,7 +26,7 @@ from everynode.placement.scope import Scope
 from everynode.reconcile.actions import EventSpec
 
 KARPENTER_SEES_POD_AFTER = 65.0
-"""Karpenter's minute between two looks at a DaemonSet's pods, plus a margin."""
+"""Karpenter looks at a DaemonSet's pods once a minute. This is that interval, plus a margin."""
 _TIME_STEP = 5
 """Times are rounded down to this many seconds, so that one scan of a DaemonSet's pods serves many claims."""
 _MOST_CACHED = 2000
@@ -41,7 +41,7 @@ class Miscount(NamedTuple):
     """What the user can change so that Karpenter counts it. Empty if Karpenter only has to catch up."""
 
     def events(self) -> tuple[EventSpec, ...]:
-        """Return the Event that tells the DaemonSet's owner the cure, if there is one."""
+        """Return the Event that tells the DaemonSet's owner what to change, if anything."""
         message = (
             f"Karpenter leaves {describe_resources(self.uncounted)} of {self.daemon.key} out of the size of "
             f"new nodes. To cure that, {self.cure}"

@@ -17,7 +17,7 @@ from everynode.placement.daemon_disruption import release_objection
 from everynode.solver.simulated_nodes import claimed_node, real_allocatable, simulated_node
 
 _RECENT_UPDATE = 3600.0
-"""For this many seconds, an update is compared with the revision before it, even if that has no pods left."""
+"""For this many seconds after an update, its growth is still checked against the previous revision."""
 
 
 class TypeFit(NamedTuple):
@@ -40,11 +40,11 @@ class TypeFit(NamedTuple):
 
 
 class ClaimSizing:
-    """Sizes one claim. Make a new one for each decision.
+    """Works out what one claim's node needs. Make a new one for each decision.
 
-    A claim does not name its pods, but states their requests together with the daemons that Karpenter
-    counted. So the need is that sum plus what Karpenter left out. Karpenter may have known better than we
-    assume, so the need is also at most what the largest of `waiting` would take beside the daemons.
+    A NodeClaim does not name its pods. It states only the sum of their requests and of the daemons that
+    Karpenter counted. So the need is that sum plus what Karpenter left out. In case Karpenter counted more
+    than we assume, the need is capped at the daemons plus the largest of the `waiting` pods.
     """
 
     def __init__(
@@ -67,12 +67,12 @@ class ClaimSizing:
         ]
 
     def launched(self) -> TypeFit | None:
-        """Return how the machine that Karpenter has launched would do, or None if there is none yet."""
+        """Return the fit of the machine that Karpenter has launched, or None if there is none yet."""
         allocatable = self._fleet.allocatable(self._claim)
         return self._fit({}, allocatable) if allocatable else None
 
     def listed(self) -> dict[InstanceType, TypeFit]:
-        """Return how each of the claim's types that the catalog knows would do, cheapest first."""
+        """Return the fit of each of the claim's instance types that is in the catalog, cheapest first."""
         found = (self._fleet.catalog.find(name, self._labels) for name in allowed_types(self._claim))
         return {
             # Karpenter has checked that the claim's requests fit, and knows the node class better than we do.

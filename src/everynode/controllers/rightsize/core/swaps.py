@@ -1,4 +1,4 @@
-"""Checks each new NodeClaim of Karpenter's, and starts a swap for one that is too small."""
+"""Checks each NodeClaim that Karpenter creates, and swaps one that is too small for a larger one."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -30,7 +30,7 @@ from everynode.placement.undersized_launch import claim_of
 from everynode.reconcile.actions import Create, Delete, EventSpec, Patch, Plan
 
 RECHECK_AFTER = 2.0
-"""A claim with a miscounted daemon is checked this often, because pods and limits change without it."""
+"""How often to recheck a claim with a miscounted daemon. Pods and limits can change while it does not."""
 _SAME_COMMAND = 5.0
 """Karpenter creates a replacement within this many seconds of choosing the nodes to consolidate."""
 
@@ -201,7 +201,7 @@ class SwapPlanner:
 
 
 def _meets_min_values(claim: NodeClaim, types: Mapping[InstanceType, TypeFit]) -> bool:
-    """Return whether the types differ enough in each label of theirs for which the claim has minValues."""
+    """Return whether these instance types have enough distinct label values for the claim's `minValues`."""
     for requirement in claim.requirements:
         values = {{**each.labels, INSTANCE_TYPE: each.name}.get(requirement.key) for each in types} - {None}
         if 0 < len(values) < (requirement.min_values or 0):
