@@ -1,4 +1,4 @@
-"""Read a live cluster: once for `check` and `explain`, and continuously for `wait`."""
+"""Reads a live cluster: once for `check` and `explain`, and continuously for `wait`."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ from everynode.placement.reservation_cache import ROOM_KINDS, ReservationCache
 T = TypeVar("T")
 
 _EVERYWHERE = (*ROOM_KINDS, GUARD_LEASE)
-"""The kinds to read in all namespaces, because the pods and daemons of each use a node's room."""
+"""The kinds to read in all namespaces, because a pod or daemon of any namespace uses a node's room."""
 _FOR_DAEMONSETS = [
     kind
     for kind in DIAGNOSIS_KINDS
@@ -132,7 +132,7 @@ async def wait_for_rollouts(
 
 
 class _RolloutWatch:
-    """Shows the cluster to a `RolloutWait` several times a second, and reports each change in progress."""
+    """Passes the cache to a `RolloutWait` several times a second, and reports each change in progress."""
 
     result: Waited
     """Set by `follow`."""

@@ -1,4 +1,4 @@
-"""Read everynode's own state from a live cluster, and pause or resume it."""
+"""Reads everynode's own state from a live cluster, and pauses or resumes it."""
 
 import asyncio
 import time
@@ -53,7 +53,7 @@ class PauseResult(NamedTuple):
     confirmed: list[str]
     """The names of the Leases whose holders have confirmed the new state."""
     unconfirmed: list[str]
-    """A sentence on each reason for doubt. The pause or resume is confirmed if there is none."""
+    """A sentence on each reason why the change is not confirmed. It is empty if the change is confirmed."""
 
 
 class _ItemList(msgspec.Struct):

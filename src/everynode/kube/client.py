@@ -174,7 +174,8 @@ class Client:
                     if await self.credentials.replace_rejected(config):
                         continue
                 if error.code >= 500 and method != "GET":
-                    # The write may have taken effect, so a conflict on a retry could be with this attempt.
+                    # The write may have taken effect. If a retry then gets a conflict, the cause may be this
+                    # very attempt, so report this error instead.
                     ambiguous = error
                 if retries <= 0 or error.retry_after is None or "DisruptionBudget" in error.causes:
                     raise (ambiguous or error) from None
@@ -235,7 +236,7 @@ class Client:
             async with asyncio.timeout(timeout or self._timeout):
                 answer = await pool.exchange(config, method, _target(path, params), data, content_type, gate)
         except _NO_ANSWER as error:
-            # A very short timeout can pass on a healthy connection, so it does not replace the pool.
+            # A very short timeout can expire on a healthy connection, so it does not replace the pool.
             raise self._unreachable(pool, method, error, blame_pool=not timeout or timeout > 1) from None
         finally:
             await self._stop_using(pool)

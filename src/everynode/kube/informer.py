@@ -33,7 +33,7 @@ _SLICE = 0.002
 _LONGEST_BACKOFF = 5.0
 _ABSENT_RETRY = 30.0
 _FORBIDDEN_GRACE = 5.0
-"""How long a 403 for a kind that we have watched before counts as a passing failure, in seconds."""
+"""Seconds for which a 403 counts as temporary, if we were allowed to watch that kind before."""
 _LIST_RESTARTS = 3
 _SHORTEST_WATCH = 1
 """The shortest timeout that a watch can have, in seconds.
@@ -41,7 +41,7 @@ _SHORTEST_WATCH = 1
 A watch that ends on time has delivered every change from before it started. `catch_up` relies on that.
 """
 _LATE = 3.0
-"""A watch that ends this many seconds after its timeout was lagging, and so proves nothing."""
+"""A watch that ends this many seconds after its timeout was lagging, so it may have missed changes."""
 
 Report = Callable[[Undecodable], None]
 
@@ -110,7 +110,10 @@ class Reflector:
         self._selector = {"fieldSelector": kind.field_selector} if kind.field_selector else {}
         self._version = ""
         self._complete_to = self._wanted_to = -math.inf
-        """The cache has every change up to `_complete_to`, and `catch_up` wants those to `_wanted_to`."""
+        """The cache has every change made before `_complete_to`.
+
+        `catch_up` waits for it to reach `_wanted_to`.
+        """
         self._watching: asyncio.Timeout | None = None
         self._has_watched = False
         self._forbidden_since = math.inf
@@ -282,7 +285,8 @@ class Reflector:
         async with self._client.stream(self._path, params, silence=seconds + 5) as chunks:
             self._informers.stale_kinds.discard(self.kind)
             self._has_watched, self._forbidden_since = True, math.inf
-            # A watch can open and then fail at once, every time. Only one that lasts ends the failure.
+            # A watch can open and then fail at once, every time. So count the kind as recovered only once its
+            # watch has stayed open for a while.
             recovery = asyncio.get_running_loop().call_later(_SHORTEST_WATCH, self._mark_recovered)
             try:
                 await self._apply_stream(chunks)
@@ -352,7 +356,7 @@ class Informers:
         self.stale_kinds = set(every)
         """The kinds that have not been listed yet, or whose watch is broken at this moment."""
         self.failing_since: dict[Kind[Any], float] = {}
-        """When each kind began to fail, on the monotonic clock, until one of its watches lasts again."""
+        """When each kind began to fail, on the monotonic clock. It is removed once a watch stays open."""
         self._reflectors = {kind: Reflector(self, kind, optional=kind not in required) for kind in every}
 
     @property

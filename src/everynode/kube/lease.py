@@ -76,7 +76,7 @@ class Leadership:
 
     @property
     def leading(self) -> bool:
-        """Whether the term is still running. It reads the clock, so it is right even after a freeze."""
+        """Whether this replica leads now. It reads the clock, so it is right even after a freeze."""
         return elapsed() < self._until
 
     async def won(self) -> None:

@@ -17,7 +17,7 @@ async def informers_within_rights(
     everywhere: Collection[Kind[Any]],
     report: Report,
 ) -> tuple[list[Informers], list[Kind[Any]]]:
-    """Return informers in which every kind is optional, and the kinds that RBAC forced to be narrowed.
+    """Return informers in which every kind is optional, and the kinds that RBAC limits to `namespace`.
 
     If one or more namespaces are given, namespaced kinds are read only there. Kinds in `everywhere` are still
     read in all namespaces, unless that is forbidden.
@@ -40,9 +40,9 @@ async def informers_within_rights(
 
 
 async def _scopes_for(client: Client, kind: Kind[Any], namespaces: list[str]) -> list[str]:
-    """Return the namespaces in which to list a kind: all of them, or only one in which that is forbidden.
+    """Return the namespaces in which to list a kind: all those given, or just the first that is forbidden.
 
-    The store records per kind whether it could be read, so a success elsewhere would hide the refusal.
+    The store records only per kind whether it could be read, so a success elsewhere would hide the refusal.
     """
     if len(namespaces) > 1:
         for namespace in namespaces:

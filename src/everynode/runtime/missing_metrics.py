@@ -11,7 +11,7 @@ from everynode.placement.missing_counts import MissingDaemonCounts
 from everynode.runtime.component import Component, Context
 
 HOSTS = ("daemonset", "status", "guard")
-"""The components that bring these metrics. Those that also set the DaemonSet conditions come first."""
+"""The components that can export these metrics, in order of preference."""
 
 _COUNT_EVERY = 1.0
 _NODES_AT_ONCE = 10
@@ -24,7 +24,10 @@ def host_among(components: Collection[str]) -> str | None:
 
 
 class MissingDaemonMetrics(Component, Collector):
-    """Runs with the context of its host component, and so counts only on the replica that leads that."""
+    """Exports the metrics.
+
+    It shares the context of one component in `HOSTS`, and counts only on its leader.
+    """
 
     optional_kinds = (NODE_CLAIM,)
 

@@ -1,4 +1,4 @@
-"""Watch the annotation on everynode's own Namespace that pauses every component.
+"""Watches the annotation on everynode's own Namespace that pauses every component.
 
 A pause stops all changes to pods, nodes and workloads. Leases, the guard's webhook configuration and its
 certificate are still kept up to date, so that work can resume at once.

@@ -1,4 +1,4 @@
-"""The `status` component, which sets truthful conditions on workloads that the stock controllers run."""
+"""The `status` component, which sets accurate conditions on workloads that the stock controllers run."""
 
 from everynode.controllers.status.core.daemons import DaemonConditionPlanner
 from everynode.controllers.status.core.verdicts import VerdictPlanner

@@ -21,7 +21,7 @@ class Settings:
 
     @property
     def release(self) -> str:
-        """The name that the replicas of one installation share, and that tells them from another's."""
+        """The name of this installation, which its replicas share."""
         return self.common.release or self.guard.webhook_name
 
     @property

@@ -111,7 +111,7 @@ def _in_proportion(rollout: Rollout) -> dict[str, int]:
     ceiling, active = rollout.deployment.ceiling, rollout.active
     total = sum(each.replicas for each in active)
     left = ceiling - total
-    # Among equals, growth favours the newer set and shrinkage takes from the older.
+    # Of two ReplicaSets of equal size, the newer one grows first and the older one shrinks first.
     largest_first = sorted(reversed(active) if left > 0 else active, key=lambda each: -each.replicas)
     sizes = {}
     for each in largest_first:

@@ -23,9 +23,10 @@ _EVENT_PREFIX = re.compile(r"(\(combined from similar events\): )?(Error creatin
 _RANDOM_SUFFIX = 5
 _LONGEST_PREFIX = 58
 _NEW_GENERATION_GRACE = 10.0
-"""Seconds for which a new generation is not blamed for earlier FailedCreate events.
+"""Seconds for which FailedCreate events from an earlier generation are ignored.
 
-The stock controller drops repeated events, so if no pod appears in this time, the refusal still applies.
+The stock controller drops repeated events, so a refusal that continues may cause no new one. If no pod
+appears in this time, the old events are therefore taken to still apply.
 """
 
 
@@ -40,7 +41,7 @@ class _RefusalEvidence:
     from_old_generation: frozenset[str] = frozenset()
     """The resourceVersions of events about an earlier generation. They are ignored until `grace_ends`."""
     grace_ends: Instant | None = 0.0
-    """None from when a new generation is seen until the next `plan`, which is given the time."""
+    """None after a new generation is seen. The next `plan` sets it, since only that knows the time."""
 
 
 class DaemonConditionPlanner:
