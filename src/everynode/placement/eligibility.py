@@ -91,3 +91,12 @@ def as_initialized(node: Node, pool: NodePool | None, temporary_taints: Collecti
     taints = tuple(taint for taint in node.taints if not is_temporary(taint, pool, temporary_taints))
     labels = node.labels if pool is None else pool.with_late_labels(node.labels)
     return replace(node, taints=taints, labels=labels)
+
+
+def initialize_alike(old: NodePool, new: NodePool) -> bool:
+    """Return whether `as_initialized` gives the same results under both versions of a NodePool."""
+    return (
+        old.late_labels == new.late_labels
+        and old.observations.late_labels_by_type == new.observations.late_labels_by_type
+        and old.startup_taints == new.startup_taints
+    )

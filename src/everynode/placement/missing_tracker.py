@@ -23,6 +23,7 @@ from everynode.model.records import Key
 from everynode.model.times import Instant
 from everynode.placement.arrival_order import pod_came_late
 from everynode.placement.daemon_coverage import RunsNowhere, runs_nowhere
+from everynode.placement.eligibility import initialize_alike
 from everynode.placement.missing_daemons import DaemonClassifier, MissingDaemon, Obstacle
 from everynode.placement.node_health import is_unready
 from everynode.placement.pod_health import pod_health
@@ -184,7 +185,7 @@ class MissingDaemonTracker:
                 self._mark(daemonset.key, self.missing(daemonset.key), coverage=True)
 
     def _on_pool(self, old: NodePool | None, new: NodePool | None) -> None:
-        if not old or not new or _initialization_of(old) != _initialization_of(new):
+        if not old or not new or not initialize_alike(old, new):
             for key in self._tracked:
                 self._mark(key, self._cluster.nodes, coverage=True)
 
@@ -210,7 +211,3 @@ def _health_of(node: Node) -> tuple[object, ...]:
 
 def _demands_of(daemonset: DaemonSet) -> tuple[object, ...]:
     return daemonset.template, daemonset.deleted, daemonset.annotations.get(EXPECT_NODES)
-
-
-def _initialization_of(pool: NodePool) -> tuple[object, ...]:
-    return pool.late_labels, pool.observations.late_labels_by_type, pool.startup_taints

@@ -14,7 +14,7 @@ from everynode.model.records import Key, Object
 from everynode.placement.admission import ADMISSION_KINDS
 from everynode.placement.daemon_reservation import NodeReservations, eligible_daemons, room_on
 from everynode.placement.daemons import Daemon, RevisionLabels, build_daemon
-from everynode.placement.eligibility import as_initialized
+from everynode.placement.eligibility import as_initialized, initialize_alike
 
 ROOM_KINDS = (NODE, POD, DAEMONSET, CONTROLLER_REVISION, *ADMISSION_KINDS)
 """The kinds that the reservations are computed from."""
@@ -160,7 +160,7 @@ class ReservationCache:
             self._rebuild_owner_of(revision)
 
     def _on_pool(self, old: NodePool | None, new: NodePool | None) -> None:
-        if not old or not new or _pool_inputs(old) != _pool_inputs(new):
+        if not old or not new or not initialize_alike(old, new):
             self._invalidate(None)
 
     def _rebuild_daemons(self) -> None:
@@ -178,11 +178,6 @@ class ReservationCache:
         if known is None or _daemon_inputs(known) != _daemon_inputs(daemon):
             self._daemons[daemonset.key] = daemon
             self._invalidate(None)
-
-
-def _pool_inputs(pool: NodePool) -> tuple[object, ...]:
-    """Return the parts of a NodePool that reservations depend on."""
-    return pool.late_labels, pool.observations.late_labels_by_type, pool.startup_taints
 
 
 def _daemon_inputs(daemon: Daemon) -> tuple[object, ...]:
