@@ -46,7 +46,7 @@ def matching_kinds(wanted: Sequence[Kind[Object]], name: str, api_version: str) 
         close = get_close_matches(name[:60].title(), known, 1)
         hint = f"; did you mean {close[0]}?" if close else ""
         raise ValueError(f"{api_version[:60]!r} has no kind {name[:60]!r}{hint}")
-    # Many files that are no API objects say `v1` too, so only a near miss is refused there.
+    # Many files that are not API objects say `v1` too, so there a kind is refused only if it looks mistyped.
     if api_version == "v1" and not in_group and name not in _CORE_KINDS:
         for meant in get_close_matches(normalize("NFKC", name[:60]).title(), _CORE_KINDS, 1, 0.75):
             raise ValueError(f"'v1' has no kind {name[:60]!r}; did you mean {meant}?")
@@ -77,7 +77,7 @@ def name_if_workload(body: msgspec.Raw) -> str | None:
 def name_if_object(body: msgspec.Raw) -> str | None:
     """Return the name of a document that is plainly meant as a Kubernetes object, or else None.
 
-    Other documents without a kind, such as Helm's Chart.yaml and values.yaml, are no mistake.
+    Other documents without a kind, such as Helm's Chart.yaml and values.yaml, are not an error.
     """
     try:
         outline = _decode_outline(body)

@@ -18,7 +18,10 @@ def digest(*parts: object) -> str:
 
 
 def fingerprint(pod: Pod) -> str:
-    """Return a hash of what the pod needs from a node. It is stored, so a release must not change it."""
+    """Return a hash of what the pod needs from a node.
+
+    It is stored, so it must not change between versions.
+    """
     return _fingerprint(
         pod.namespace, pod.requirements, (*pod.claims, *(disk.name for disk in pod.requirements.disks))
     )

@@ -58,7 +58,7 @@ class Node(Object, frozen=True, kw_only=True):
         )
 
     def admits_like(self, other: "Node") -> bool:
-        """Return whether two versions of a node accept the same pods, as they do after a heartbeat."""
+        """Return whether two versions of a node accept the same pods, as when only its heartbeat changed."""
         return (
             self.labels == other.labels
             and self.taints == other.taints

@@ -22,7 +22,8 @@ def holder_state(identity: str, paused: bool) -> str:
 def holder_is_paused(lease: Lease) -> bool | None:
     """Return whether a Lease's holder is paused, or None if it has not said.
 
-    An older release keeps the annotations of a Lease that it takes over, so the identity must match.
+    An older version of everynode keeps the annotations of a Lease that it takes over. So the state counts
+    only if the present holder wrote it.
     """
     identity = lease.holder.partition("@")[0]
     states = {holder_state(identity, paused): paused for paused in (True, False)}

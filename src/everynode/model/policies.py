@@ -70,7 +70,8 @@ def _build_limit_range(api: _LimitRange) -> LimitRange:
     defaults: dict[str, Quantity] = {}
     for limit in api.spec.limits or ():
         if limit.type == "Container":
-            # Default defaultRequest as the API server does, because a manifest from a file lacks that.
+            # Fill in defaultRequest as the API server would, because a manifest from a file has not been
+            # through it.
             defaults |= limit.min | limit.max | limit.default | limit.default_request
     return LimitRange(**api.metadata.common(), default_requests=_checked(defaults))
 

@@ -44,7 +44,7 @@ class RightsizeMark(ApiStruct, frozen=True):
     replaces: tuple[str, ...] = ()
     """The names of the NodeClaims that are too small, and that are deleted once they have no workloads."""
     smaller_node_holds: dict[str, int] = {}
-    """The workloads' requests for which the node that was too small would do, in the scarce resources."""
+    """For each scarce resource, the most that workloads could request on the node that was too small."""
 
 
 class LoggedLaunch(ApiStruct, frozen=True):

@@ -98,7 +98,7 @@ class RolloutState(ApiStruct, frozen=True):
     halt_reason: str = ""
     halt_message: str = ""
     resumed_at: Instant = 0.0
-    """What happened before this time is not held against the release, and the soak starts no sooner."""
+    """Failures from before this time are ignored, and the soak starts no sooner."""
     promoted_at: Instant = 0.0
     """The nodes that were updated before this time are no longer judged."""
     undone: str = ""

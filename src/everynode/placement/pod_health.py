@@ -189,7 +189,7 @@ def _setup_keeps_failing(pod: Pod, warning: Event, now: Instant) -> bool:
 
 
 def _expected_by(pod: Pod) -> Instant | None:
-    """Return until when the pod's init containers or probes excuse it, or None if it has none."""
+    """Return when the time that the pod's init containers or probes allow it ends, or None if it has none."""
     startup = pod.startup
     if startup is None:
         return None
@@ -197,7 +197,7 @@ def _expected_by(pod: Pod) -> Instant | None:
         return (startup.running_since or pod.arrived) + max(INIT_GRACE, startup.probe_allowance)
     if startup.running_since is None:
         return None
-    # If the containers started late, the pod's grace period may have gone on an init container or an image.
+    # If the containers started late, an init container or an image pull may have used up most of `POD_GRACE`.
     started_late = not pod.last_restarts and startup.running_since - pod.arrived > POD_GRACE / 2
     allowance = max(startup.probe_allowance, POD_GRACE / 2 if started_late else 0.0)
     return startup.running_since + allowance if allowance else None

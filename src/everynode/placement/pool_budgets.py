@@ -50,7 +50,7 @@ class PoolBudget:
         return self._allows(reason, nodes, self.draining)
 
     def _allows(self, reason: str, nodes: Collection[str], disrupted: set[str]) -> bool:
-        # Removing a node that is down loses nothing, so the other nodes that are down do not prevent it.
+        # Removing a node that is down disrupts no pod, so other nodes that are down do not count against it.
         down = () if self._not_ready.issuperset(nodes) else self._not_ready
         return len(disrupted.union(nodes, down)) <= self._limit(reason)
 

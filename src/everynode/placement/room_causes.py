@@ -32,7 +32,7 @@ class RoomCause(NamedTuple):
 
 
 def why_no_room(reservations: ReservationCache, shortage: NodeShortfall) -> RoomCause:
-    """Return the first cause that applies, from the most fundamental to the most circumstantial."""
+    """Return the first cause that applies. Causes that no order of arrival could have avoided come first."""
     change, filled = last_change(reservations, shortage), shortage.filled_at()
     facts = shortage, change, filled
     if shortage.port_holders() or shortage.ports_reserved():

@@ -305,7 +305,7 @@ class SimulatedTopology(TopologyIndex):
                 self._by_label.setdefault(label, {})[pod.key] = pod
 
     def _in_namespaces(self, query: Query) -> Iterator[tuple[Pod, Node]]:
-        """Yield only the pods with the query's rarest label, since a plan may ask thousands of queries."""
+        """Yield only the pods with the query's rarest label, since a plan may make thousands of queries."""
         if query.selector is None or not (labels := _required_labels(query.selector)):
             return super()._in_namespaces(query)
         if self._by_label is None:

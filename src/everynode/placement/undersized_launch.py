@@ -81,7 +81,8 @@ def _miscounted(claim: NodeClaim, shortage: NodeShortfall, overhead: LaunchOverh
         return False
     if any(shortfall(total((pod.requirements.requests, need)), allocatable) for pod in workloads):
         return True
-    # Either overhead was left out, or more workloads came than planned. See which adds up to the claim.
+    # Either the claim left out some overhead, or more workloads came than were planned. To tell which, see
+    # which combination of requests adds up to the claim's.
     resources = sorted({*scarce, *({PODS} & claim.requests.keys())})
     some_overhead = _subset_sums(overhead.parts, resources)
     some_workloads = _subset_sums([pod.requirements.requests for pod in workloads], resources)

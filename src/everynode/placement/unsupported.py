@@ -1,7 +1,7 @@
 """Decides which pods use a scheduling feature that everynode cannot judge.
 
 Such a pod is left to kube-scheduler: no component binds it, evicts it, preempts it, launches a node for it or
-refuses it held room. `check`, `explain` and `plan` name it. Its requests still count against its node.
+keeps it out of held room. `check`, `explain` and `plan` name it. Its requests still count against its node.
 """
 
 from everynode.cache.store import Store

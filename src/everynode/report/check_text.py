@@ -60,7 +60,8 @@ def _print_overview(terminal: Terminal, report: Report) -> None:
     nodes = f"{count(len(report.nodes), 'node')}, " if report.nodes and not report.node else ""
     _print_heading(terminal, headline(report), f"{nodes}as of {format_instant(report.now)}")
     if len(groups_of(report.findings)) > _MAX_GROUPS_WITH_TABLE:
-        return  # The findings name the workloads too, and need the lines more.
+        # Leave the table out. The findings name the workloads too, and the lines are better spent on them.
+        return
     listed = list(report.workloads)
     if len(listed) > _MAX_WORKLOADS:
         listed = [each for each in listed if each.verdict is not Verdict.HEALTHY or each.findings]

@@ -45,7 +45,7 @@ CORE_CONTROLLERS = (
     "statefulset",
 )
 # The other stock controllers that work without real machines. The node lifecycle controller stays off,
-# because simulated kubelets send no heartbeats. They do its work and the pod garbage collector's.
+# because simulated kubelets send no heartbeats. They stand in for it, and for the pod garbage collector.
 FURTHER_CONTROLLERS = (
     "cronjob",
     "endpoint",

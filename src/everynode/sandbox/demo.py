@@ -131,7 +131,7 @@ SCENARIOS = {
 
 
 def run_demo(names: Sequence[str], programs: Programs, progress: Callable[[str], None]) -> Results:
-    """Play the named scenarios one at a time, so that none slows another."""
+    """Run the named scenarios one at a time, so that none slows another."""
     results: Results = {name: {} for name in names}
     runs = [(setup, name) for setup in Setup for name in names if setup in SCENARIOS[name].setups]
     progress("Starting etcd and the API server")
@@ -164,7 +164,7 @@ def _set_up(sandbox: Sandbox, setup: Setup) -> Iterator[None]:
         Setup.BESIDE: ["--components", "guard,status,rollout"],
         Setup.OURS: in_place_of_stock((*OUR_COMPONENTS, "rollout")),
     }.get(setup)
-    # The scratch space takes the guard's webhook and the rollouts' admission policy away with it.
+    # Leaving `scratch` also deletes the guard's webhook and the rollouts' admission policy.
     with sandbox.scratch():
         run = sandbox.everynode(*arguments) if arguments else None
         if setup is Setup.BESIDE:

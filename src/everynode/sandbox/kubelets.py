@@ -1,4 +1,4 @@
-"""One process that plays the kubelet of every Node in a sandbox, whoever created the Node.
+"""One process that acts as the kubelet of every Node in a sandbox, whoever created the Node.
 
 Run it as `python -m everynode.sandbox.kubelets KUBECONFIG`.
 """

@@ -26,7 +26,8 @@ def main(folder: Path) -> None:
         others = json.loads(line)
 
     group = os.getpgrp()
-    # Killing the group would kill us too, and its leader cannot leave it. So a child leaves it and goes on.
+    # This process leads the group, so it cannot leave it, and killing the group would kill it too. It
+    # therefore forks a child, which leaves the group and does the rest.
     if os.fork():
         return
     os.setsid()

@@ -1,1 +1,1 @@
-"""Situations that show a fault, each a function that plays it in a sandbox and returns what it measured."""
+"""The demo's scenarios. Each is a function that provokes a fault in a sandbox, and returns measurements."""

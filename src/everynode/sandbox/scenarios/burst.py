@@ -22,7 +22,7 @@ _WORKLOADS = {
     "worker": manifests.pod_spec(1000, memory="1Gi"),
     "cache": manifests.pod_spec(500, memory="3Gi"),
 }
-# On small nodes the daemons take a large share, so a provisioner that overlooks them is found out.
+# On small nodes the daemons take a large share, which exposes a provisioner that overlooks them.
 _SMALL_INSTANCES = {"key": "karpenter.k8s.aws/instance-cpu", "operator": "Lt", "values": ["9"]}
 _POOL = {
     "apiVersion": "karpenter.sh/v1",

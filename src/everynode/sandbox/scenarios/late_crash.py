@@ -28,7 +28,7 @@ def late_crash(
 ) -> LateCrashOutcome:
     """Update a daemon to the bad image, and wait until every pod of that image has crashed.
 
-    The DaemonSet always asks for waves. `staged` says whether the `rollout` component is there to obey.
+    The DaemonSet always asks for waves. `staged` says whether the `rollout` component runs.
     """
     sandbox.add_nodes(manifests.node(f"node-{number}") for number in range(nodes))
     strategy = {"rollingUpdate": {"maxUnavailable": "25%"}}

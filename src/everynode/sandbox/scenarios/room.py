@@ -1,7 +1,7 @@
-"""Join and Update: the two moments at which workloads can take the room that a daemon needs.
+"""The Join and Update scenarios: the two moments at which workloads can take a daemon's room.
 
-Each needs a sandbox without nodes, in which something runs DaemonSets and schedules pods. It
-returns when nothing more can happen, and leaves its objects in the sandbox's default namespace.
+Each needs a sandbox without nodes, in which something runs DaemonSets and schedules pods. It returns when
+nothing more can happen, and leaves its objects in the sandbox's default namespace.
 """
 
 import time
@@ -20,7 +20,7 @@ Edit = Callable[[Json], None]
 """Changes each node, pod and DaemonSet manifest, in place, before it is created."""
 
 DAEMONS = {"logs": 200, "metrics": 200, "security": 100}
-"""The millicores that each asks for."""
+"""The CPU request of each daemon, in millicores."""
 NODE_MILLICORES = 2000
 _NEW_IMAGE = "example.test/app:2"
 _FIRST_BACKOFF_SECONDS = 1.0
@@ -33,14 +33,14 @@ class RoomOutcome:
 
     nodes: int
     starved_nodes: int
-    """Those that end without a current pod of every daemon."""
+    """The nodes that end without a current pod of every daemon."""
     workloads_bound: int
     """Pods of the backlog that end on a node."""
     workloads_killed: int
     rejected_pods: int
-    """Those that a kubelet turned away."""
+    """The pods that a kubelet rejected."""
     overcommitted_nodes: int
-    """Those on which bound pods asked for more CPU than there is, at any moment."""
+    """The nodes whose bound pods requested more than the allocatable CPU, at any moment."""
     seconds: float
     """From the first node's arrival, or from the update, until nothing more could happen."""
     placed_seconds: float
@@ -176,7 +176,8 @@ class _Scene:
             lambda: sum(_in_backlog(pod) and _was_tried(pod) for pod in self._pods.current()) == count,
             "a scheduler to try every pod of the backlog",
         )
-        # A real backlog has waited for a while. Pods still in their first back-off would sit out the race.
+        # A real backlog has waited for a while. A pod in its first back-off would not compete for the new
+        # room.
         time.sleep(_FIRST_BACKOFF_SECONDS)
 
     def outcome(self, started: float, image: str) -> RoomOutcome:
