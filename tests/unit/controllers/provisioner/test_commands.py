@@ -5,6 +5,8 @@ import pytest
 from everynode.controllers.provisioner.core.disruption.candidates import SETTLED_AFTER
 from everynode.controllers.provisioner.core.disruption.commands import FIRST_PAUSE
 from everynode.model.disruption_commands import COMMAND
+from everynode.model.karpenter import CAPACITY_TYPE
+from everynode.model.nodes import ZONE
 from everynode.model.planned_moves import MOVES, moves_of
 from everynode.reconcile.actions import Outcome, Plan, Result
 from tests.support import objects
@@ -136,6 +138,19 @@ def test_cancelled_commands_back_off_across_restarts_until_the_pool_is_edited():
         if pause is None:
             scene.patch("NodePool", "general", {"metadata": {"generation": 2}})
         assert scene.disrupt(now := now + (pause or 1)) == STARTED
+
+
+def test_a_replacement_falls_back_to_on_demand_however_many_spot_launches_fail():
+    choices = {ZONE: list("abcd"), CAPACITY_TYPE: ["spot", "on-demand"]}
+    requirements = [{"key": key, "operator": "In", "values": values} for key, values in choices.items()]
+    scene, now = started(pool(template={"spec": {"requirements": requirements}}))[0], T0
+    assert scene.created[0]["metadata"]["labels"][CAPACITY_TYPE] == "spot"
+    while (new := scene.created[-1]["metadata"])["labels"][CAPACITY_TYPE] == "spot":
+        for labels in scene.lifecycle.plan(new["name"], now).choices:
+            scene.unavailable.add(labels, now)
+        scene.carry_out([scene.lifecycle.plan(new["name"], now)], now)
+        now += 1
+        assert scene.disrupt(now) == [*CANCELLED, *STARTED]
 
 
 def test_a_command_that_was_stored_on_only_some_claims_is_cancelled():

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from everynode.controllers.provisioner.core.claims import claim_name, create_claim
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.disruption.candidates import Candidate, replacement_streak
+from everynode.controllers.provisioner.core.disruption.context import PassContext
 from everynode.controllers.provisioner.core.removals import RemovalReason
 from everynode.model.backoff import exponential_backoff
 from everynode.model.disruption_commands import (
@@ -94,14 +95,11 @@ def new_command(state: ClusterState, proposal: Proposal, now: Instant) -> NewCom
     )
 
 
-def cancel_command(
-    state: ClusterState, claim: NodeClaim, command: DisruptionCommand, why: str, now: Instant
-) -> Patch:
+def cancel_command(context: PassContext, claim: NodeClaim, command: DisruptionCommand, why: str) -> Patch:
     """Return the patch that removes the command from a claim, and delays the next command for it."""
     annotations: dict[str, str | None] = {COMMAND: None, MOVES: None}
-    pool = state.pools.get(claim.pool)
-    # Removing an empty node launches and evicts nothing, so trying again costs nothing.
-    if pool is not None and command.reason != RemovalReason.EMPTY.value:
+    pool, now = context.state.pools.get(claim.pool), context.now
+    if pool is not None and _needs_backoff(context, command):
         earlier = current_backoff(pool, claim)
         failures = earlier.failures if earlier else 0
         until = int(now + exponential_backoff(failures, first=FIRST_PAUSE, longest=LONGEST_PAUSE))
@@ -109,6 +107,16 @@ def cancel_command(
     message = f"The node is not removed as {command.reason} after all: {why}."
     event = EventSpec(NODE_CLAIM, claim, CANCELLED, message, warning=True)
     return Patch(NODE_CLAIM, claim, {"metadata": {"annotations": annotations}}, why=message, events=(event,))
+
+
+def _needs_backoff(context: PassContext, command: DisruptionCommand) -> bool:
+    """Return whether the nodes of a cancelled command are left alone for a while."""
+    if command.reason == RemovalReason.EMPTY.value:
+        return False  # It launches and evicts nothing, so trying again costs nothing.
+    # A node that has to go is planned again while the offerings without capacity are still left out. A later
+    # plan would ask for the same spot capacity again, and never fall back to on-demand.
+    shortage = not context.cloud.claims_without_capacity.isdisjoint(command.replacements)
+    return not shortage or command.reason == RemovalReason.UNDERUTILIZED.value
 
 
 def current_backoff(pool: NodePool, claim: NodeClaim) -> DisruptionBackoff | None:

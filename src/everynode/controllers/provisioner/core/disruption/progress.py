@@ -74,7 +74,7 @@ class CommandProgress:
         context, state, command = self._context, self._state, copies[0][1]
 
         def cancel(why: str) -> list[Write]:
-            return [cancel_command(state, claim, command, why, context.now) for claim, _ in copies]
+            return [cancel_command(context, claim, command, why) for claim, _ in copies]
 
         members = [each for claim, _ in copies if (each := candidate_for(state, claim))]
         reason = next((each for each in self._rules.by_priority if each.value == command.reason), None)
