@@ -29,7 +29,7 @@ class InstanceType:
     priced: bool = True
     """If false, `price` is only an estimate that lets the solver compare types, and must not be reported."""
     stated_capacity: Resources | None = None
-    """Keeps `capacity` unchanged when a node class changes the allocatable or the labels."""
+    """The value of `capacity`, for a row whose allocatable or labels a node class has changed."""
 
     @cached_property
     def capacity(self) -> Resources:

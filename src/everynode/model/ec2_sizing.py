@@ -5,6 +5,7 @@ Catalogs state it for the default settings. A node class is therefore applied by
 take, and subtracting what the class's settings take.
 """
 
+import re
 from math import ceil
 
 from everynode.model.catalog import InstanceType
@@ -13,7 +14,9 @@ from everynode.model.quantities import CPU, MEMORY, PODS, Resources
 
 KARPENTER_AWS = "karpenter.k8s.aws/"
 """The prefix of the labels of Karpenter's AWS provider."""
+TENANCY = f"{KARPENTER_AWS}instance-tenancy"
 
+_ZONE = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9]+)[a-z]")
 _MIB = 1024**2
 _VM_MEMORY_OVERHEAD = 0.075
 """The share of an instance's memory that the operating system never sees."""
@@ -21,6 +24,11 @@ _ARM_MEMORY_OVERHEAD_MIB = 64
 _WINDOWS_MAX_PODS = 110
 _CPU_RESERVATION = ((0, 1000, 60), (1000, 2000, 10), (2000, 4000, 5), (4000, 2**31, 2.5))
 """For each range of a node's millicores, how many millicores of each core the kubelet reserves."""
+
+
+def region_of(zone: str) -> str:
+    """Return the region of an availability zone such as `us-east-1a`, or an empty string."""
+    return found[1] if (found := _ZONE.fullmatch(zone)) else ""
 
 
 def default_allocatable(cpus: int, memory_mib: int, max_pods: int, *, arm: bool) -> dict[str, int]:

@@ -55,6 +55,8 @@ class NodeBudget(NamedTuple):
     """The disruption reasons that it limits. Empty means all of them."""
     schedule: Schedule | None = None
     duration: float = 0.0
+    fault: str = ""
+    """Why its schedule cannot be read. As in Karpenter, it then allows no disruption at any time."""
 
     def applies(self, reason: str, now: Instant) -> bool:
         """Return whether the budget limits disruptions for this reason at this time."""
@@ -218,7 +220,12 @@ class _Budget(ApiStruct, frozen=True):
         nodes = checked_budget(int(self.nodes) if str(self.nodes).isdecimal() else self.nodes)
         if not self.schedule:
             return NodeBudget(nodes, self.reasons)
-        return NodeBudget(nodes, self.reasons, parse_schedule(self.schedule), parse_duration(self.duration))
+        # Karpenter's CRD accepts any five words. Refusing the pool would leave its last version in force.
+        try:
+            schedule = parse_schedule(self.schedule)
+        except ValueError as error:
+            return NodeBudget(0, fault=str(error))
+        return NodeBudget(nodes, self.reasons, schedule, parse_duration(self.duration))
 
 
 class _Disruption(ApiStruct, frozen=True):
@@ -291,6 +298,8 @@ def _read_pool(encoded: Encoded) -> NodePool:
     observations = decode_observations(annotations.get(OBSERVATIONS_ANNOTATION, ""))
     written = msgspec.json.decode(encoded).get("spec", {})
     consolidate_after = _duration_or_never(spec.disruption.consolidate_after)
+    budgets = tuple(each.record() for each in spec.disruption.budgets)
+    faulty = (f"spec.disruption.budgets[{n}].schedule" for n, each in enumerate(budgets) if each.fault)
     return NodePool(
         **api.metadata.common(),
         node_labels=template.metadata.labels or {},
@@ -310,8 +319,8 @@ def _read_pool(encoded: Encoded) -> NodePool:
         consolidates_underutilized=consolidate_after is not None
         and spec.disruption.consolidation_policy == _WHEN_UNDERUTILIZED,
         expire_after=_duration_or_never(template.spec.expire_after or _DEFAULT_EXPIRY),
-        budgets=tuple(each.record() for each in spec.disruption.budgets),
-        unhonoured=tuple(_unhonoured(written, _HONOURED, "spec")),
+        budgets=budgets,
+        unhonoured=(*_unhonoured(written, _HONOURED, "spec"), *faulty),
         observations=observations,
         usage=parse_resources(api.status.resources),
         conditions=conditions_from(api.status.conditions),

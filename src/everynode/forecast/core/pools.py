@@ -5,7 +5,6 @@ and the labels that Karpenter or EKS Auto Mode puts on every node. Whatever has 
 recorded as a note.
 """
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
@@ -20,7 +19,7 @@ from everynode.forecast.core.node_groups import group_name, pools_from, simple_p
 from everynode.forecast.core.ordinary_types import ordinary_types
 from everynode.model.affinity_terms import terms_of
 from everynode.model.catalog import Catalog, InstanceType
-from everynode.model.ec2_sizing import KARPENTER_AWS, allocatable_under
+from everynode.model.ec2_sizing import KARPENTER_AWS, TENANCY, allocatable_under, region_of
 from everynode.model.karpenter import CAPACITY_TYPE, INITIALIZED_LABEL, NODE_POOL, POOL_LABEL, NodePool
 from everynode.model.node_classes import (
     AUTO_MODE_NODE_CLASS,
@@ -46,13 +45,11 @@ AUTO_MODE = "eks.amazonaws.com/"
 """The prefix of EKS Auto Mode's labels. Its `instance-*` labels have the same values as Karpenter's."""
 
 _ASSUMED_ZONES = ("zone-a", "zone-b", "zone-c")
-_AWS_ZONE = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9]+)[a-z]")
 _ON_EVERY_NODE = {"karpenter.sh/registered": "true", INITIALIZED_LABEL: "true"}
-_TENANCY = f"{KARPENTER_AWS}instance-tenancy"
 _AUTO_MODE_MAX_PODS = 110
 _AUTO_MODE_TOO_SMALL = (".nano", ".micro", ".small")
 _NO_EFFECT_ON_PLANS = (
-    "spec.disruption",
+    "spec.disruption.consolidationPolicy",
     "spec.replicas",
     "spec.template.metadata",
     "spec.template.spec.nodeClassRef",
@@ -200,7 +197,7 @@ class _PoolCatalog:
         for each in node_requirements_of(self._pool):
             if each.key == CAPACITY_TYPE and "reserved" in each.values and each.operator == "In":
                 yield f"{pool} allows reserved capacity, but capacity reservations are not counted."
-            elif each.key == _TENANCY and not each.allows("default"):
+            elif each.key == TENANCY and not each.allows("default"):
                 yield f"{pool} requires {each}, but dedicated instances are priced like any other."
             elif self._is_real and not self._can_judge(each, own):
                 assumed = (
@@ -257,8 +254,8 @@ class _PoolCatalog:
         if self._auto_mode:
             labels[f"{AUTO_MODE}compute-type"] = "auto"
         if refers_to_aws(self._pool):
-            shared = all(each.allows("default") for each in self._pool.requirements if each.key == _TENANCY)
-            labels[_TENANCY] = "default" if shared else "dedicated"
+            shared = all(each.allows("default") for each in self._pool.requirements if each.key == TENANCY)
+            labels[TENANCY] = "default" if shared else "dedicated"
         return {key: value for key, value in labels.items() if key not in self._pool.node_labels}
 
     def _region(self) -> str:
@@ -270,7 +267,7 @@ class _PoolCatalog:
         for each in node_requirements_of(self.pool()):
             if each.key in named and each.operator == "In":
                 named[each.key][:0] = each.values
-        of_zones = [found[1] for zone in named[ZONE] if (found := _AWS_ZONE.fullmatch(zone))]
+        of_zones = filter(None, map(region_of, named[ZONE]))
         return next(iter((*of_nodes, *of_zones, *named[REGION])), "")
 
     def _subnet_zone_ids(self) -> Mapping[str, str]:

@@ -14,13 +14,12 @@ from everynode.model.pool_observations import (
     decode_observations,
     encode_observations,
 )
-from everynode.model.records import Undecodable
 from everynode.model.times import format_instant, parse_instant
 from everynode.runtime.settings.provisioner import ProvisionerSettings
 from tests.simulation.world import merged
 from tests.support import objects
 from tests.support.views import T0, record, stored
-from tests.unit.controllers.provisioner.scenes import Scene, claim, node, pool, workload
+from tests.unit.controllers.provisioner.scenes import Scene, claim, node, pool, waiting, workload
 
 LATE = {"late": "yes"}
 OLD = T0 - MATURE_AFTER
@@ -181,9 +180,15 @@ def test_schedules(schedule, hours, when, want):
 
 
 @pytest.mark.parametrize("schedule", ["often", "* * * *", "60 * * * *", "*/0 * * * *", "5-1 * * * *"])
-def test_a_wrong_schedule_is_named(schedule):
-    with pytest.raises(Undecodable, match=r"NodePool general: .* is not a cron schedule"):
-        record(pool(disruption={"budgets": [{"nodes": "1", "schedule": schedule, "duration": "1h"}]}))
+def test_a_wrong_schedule_is_named_and_stops_disruption_but_not_launches(schedule):
+    faulty = pool(disruption={"budgets": [{"nodes": "1", "schedule": schedule, "duration": "1h"}]})
+    scene = Scene(faulty, claim(), node(), waiting(cpu="6"))
+    assert (scene.disrupt(), len(scene.round())) == ([], 1)
+    [patch] = plan_pool_update(Scene(faulty).state, "general", T0).actions
+    assert patch.events[0].message.startswith(
+        "everynode does not act on spec.disruption.budgets[0].schedule. "
+        f"No node is disrupted, because {schedule!r} is not a cron schedule"
+    )
 
 
 def lease(age, holder="karpenter-1"):

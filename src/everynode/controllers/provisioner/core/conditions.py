@@ -8,12 +8,12 @@ from everynode.model.times import Instant
 HONOURED = "FieldsHonoured"
 
 
-def fields_condition(unhonoured: Sequence[str]) -> Condition:
-    """Return the condition that names the fields of a spec that everynode ignores."""
-    if not unhonoured:
-        return Condition(HONOURED, "True", HONOURED)
-    message = f"everynode does not act on {', '.join(unhonoured)}."
-    return Condition(HONOURED, "False", "FieldsNotHonoured", message)
+def fields_condition(unhonoured: Sequence[str], remarks: Sequence[str] = ()) -> Condition:
+    """Return the condition that names the fields of a spec that everynode ignores, with any `remarks`."""
+    ignored = [f"everynode does not act on {', '.join(unhonoured)}."] if unhonoured else []
+    if message := " ".join((*ignored, *remarks)):
+        return Condition(HONOURED, "False", "FieldsNotHonoured", message)
+    return Condition(HONOURED, "True", HONOURED)
 
 
 def merge_conditions(

@@ -8,19 +8,22 @@ from msgspec import structs
 
 from everynode.cache.store import Store
 from everynode.model.catalog import Catalog, InstanceType
-from everynode.model.ec2_sizing import allocatable_under
+from everynode.model.ec2_sizing import TENANCY, allocatable_under, region_of
 from everynode.model.fingerprints import digest
 from everynode.model.karpenter import READY, NodeClaim, NodePool
 from everynode.model.node_classes import EC2_NODE_CLASS, ZONE_ID, NodeClass, is_reference_to
 from everynode.model.nodes import ZONE
+from everynode.model.quantities import CPU, MEMORY
 from everynode.model.records import ApiStruct, Labels, find_condition
 from everynode.model.selectors import Requirement, all_allow
-from everynode.solver.simulated_nodes import ARCH
+from everynode.solver.simulated_nodes import ARCH, REGION
 
 LAUNCH_TEMPLATE = "everynode.io/ec2-launch-template"
 """The annotation, in a NodePool's template, that names a launch template for that pool."""
 LAUNCH_RECORD = "everynode.io/ec2-launch"
 _NODE_CLASS_LABEL = "karpenter.k8s.aws/ec2nodeclass"
+_EFA = "vpc.amazonaws.com/efa"
+"""A node has this resource only if it is launched with EFA interfaces, which the launcher does not add."""
 _RECORD_VERSION = 1
 
 
@@ -146,11 +149,16 @@ def _record_of(claim: NodeClaim) -> LaunchRecord | None:
 def _rows(node_class: NodeClass, catalog: Catalog, by_zone: bool) -> Iterator[InstanceType]:
     """Yield the catalog's instance types as this node class launches them, once per zone if `by_zone`."""
     zones = [{ZONE: zone, ZONE_ID: zone_id} for zone, zone_id in sorted(node_class.zone_ids.items())]
+    common = {_NODE_CLASS_LABEL: node_class.name, TENANCY: "default"}
+    if region := max(map(region_of, node_class.zone_ids), default=""):
+        common[REGION] = region
     for listed in catalog.types:
         if not image_for(node_class, listed.labels):
             continue
-        allocatable = allocatable_under(node_class.sizing, listed)
+        allocatable = dict(allocatable_under(node_class.sizing, listed))
+        allocatable.pop(_EFA, None)
+        capacity = {**allocatable, **{name: listed.capacity[name] for name in (CPU, MEMORY)}}
         for place in zones if by_zone else [{}]:
             if all(listed.labels.get(key, value) == value for key, value in place.items()):
-                labels = {**listed.labels, **place, _NODE_CLASS_LABEL: node_class.name}
-                yield replace(listed, allocatable=allocatable, labels=labels, stated_capacity=listed.capacity)
+                labels = {**listed.labels, **place, **common}
+                yield replace(listed, allocatable=allocatable, labels=labels, stated_capacity=capacity)

@@ -4,6 +4,7 @@ from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.conditions import HONOURED, fields_condition, merge_conditions
 from everynode.controllers.provisioner.core.drift import adopt_claims
 from everynode.controllers.provisioner.core.pool_observer import MATURE_AFTER, observe, store_observations
+from everynode.controllers.provisioner.core.unsupported_labels import unsupported_labels
 from everynode.model.karpenter import NODE_POOL, NODES, READY, NodePool, usage_of
 from everynode.model.quantities import format_resources
 from everynode.model.records import Condition, Json, find_condition
@@ -31,11 +32,8 @@ def plan_pool_update(state: ClusterState, name: str, now: Instant) -> Plan:
 
 def _status_patch(state: ClusterState, pool: NodePool, now: Instant) -> Patch | None:
     """Return the patch that updates the pool's status, or None if it is up to date."""
-    capacities, uses_class = state.capacities(pool.name), state.node_classes.name_for(pool)
+    capacities, fields = state.capacities(pool.name), _fields_condition(state, pool)
     usage = {name: amount for name, amount in usage_of(capacities).items() if amount or name == NODES}
-    fields = fields_condition(
-        [each for each in pool.unhonoured if not (uses_class and each == _NODE_CLASS_REF)]
-    )
     conditions = merge_conditions(pool.conditions, (_ready_condition(state, pool), fields), now)
     if conditions == pool.conditions and usage == pool.usage:
         return None
@@ -48,6 +46,15 @@ def _status_patch(state: ClusterState, pool: NodePool, now: Instant) -> Patch | 
     changed = not fields.holds and (before is None or before.message != fields.message)
     events = (EventSpec(NODE_POOL, pool, fields.reason, fields.message, warning=True),) if changed else ()
     return Patch(NODE_POOL, pool, {"status": status}, "status", why="report its status", events=events)
+
+
+def _fields_condition(state: ClusterState, pool: NodePool) -> Condition:
+    uses_class = state.node_classes.name_for(pool)
+    unhonoured = [each for each in pool.unhonoured if not (uses_class and each == _NODE_CLASS_REF)]
+    remarks = [f"No node is disrupted, because {each.fault}." for each in pool.budgets if each.fault]
+    if labels := unsupported_labels(state, pool):
+        remarks.append(f"It cannot launch a node with {' or '.join(labels)}.")
+    return fields_condition(unhonoured, remarks)
 
 
 def _ready_condition(state: ClusterState, pool: NodePool) -> Condition:

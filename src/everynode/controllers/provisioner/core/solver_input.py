@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.pool_observer import observe, with_observations
-from everynode.model.karpenter import CAPACITY_TYPE, INITIALIZED, NodePool
+from everynode.controllers.provisioner.core.unsupported_labels import launcher_requirements
+from everynode.model.karpenter import INITIALIZED, NodePool
 from everynode.model.pods import Pod
-from everynode.model.selectors import Requirement
 from everynode.model.times import Instant
 from everynode.solver.snapshot import Snapshot, UnavailableOffering, take_snapshot
 
@@ -71,12 +71,7 @@ def _failed_to_start(state: ClusterState, now: Instant) -> Iterator[str]:
 
 
 def _as_launchable(state: ClusterState, cloud: CloudState, pool: NodePool, now: Instant) -> NodePool:
-    """Return the pool as the solver should see it: with its observations, and only in its subnets' zones.
-
-    The capacity type `reserved` is ruled out, because no launcher provides it.
-    """
+    """Return the pool with its observations, and limited to what the launcher can provide."""
     pool = with_observations(pool, observe(state, pool, now), state.node_classes.catalog_for(pool))
     pool = state.node_classes.limit(pool, cloud.zones)
-    return replace(
-        pool, requirements=(*pool.requirements, Requirement(CAPACITY_TYPE, "NotIn", ("reserved",)))
-    )
+    return replace(pool, requirements=(*pool.requirements, *launcher_requirements(state, pool)))
