@@ -18,3 +18,5 @@ class Machine:
     launched: Instant
     annotations: Labels = field(default_factory=dict)
     """What else the launcher wants recorded on the NodeClaim."""
+    shutting_down: bool = False
+    """Whether it has been terminated, but may still be running its pods."""

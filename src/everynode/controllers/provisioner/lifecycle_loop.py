@@ -15,7 +15,7 @@ from everynode.controllers.provisioner.core.lifecycle import LaunchMachine, Life
 from everynode.controllers.provisioner.core.unavailable_offerings import UnavailableOfferings
 from everynode.controllers.provisioner.metrics import ProvisionerMetrics
 from everynode.kube.tasks import run_together
-from everynode.model.karpenter import NODE_CLAIM, NodeClaim
+from everynode.model.karpenter import CAPACITY_TYPE, NODE_CLAIM, NodeClaim
 from everynode.model.nodes import INSTANCE_TYPE, NODE, ZONE, Node
 from everynode.model.pods import Pod
 from everynode.model.policies import NAMESPACE
@@ -161,7 +161,7 @@ class LifecycleLoop:
             self._unavailable.add(labels, context.now())
             self._metrics.shortages.inc()
             where = f" in {labels[ZONE]}" if ZONE in labels else ""
-            text = f"No capacity for {labels[INSTANCE_TYPE]}{where}: {message}"
+            text = f"No capacity for {labels.get(INSTANCE_TYPE) or labels[CAPACITY_TYPE]}{where}: {message}"
             context.executor.notify(EventSpec(NODE_CLAIM, claim, "TypeUnavailable", text, warning=True))
 
         if machine := await launch_once(self._launcher, claim, step.choices, on_no_capacity):
@@ -172,10 +172,15 @@ class LifecycleLoop:
     async def _terminate(self, claim: NodeClaim) -> None:
         if claim.provider_id and not claim.provider_id.startswith(self._launcher.scheme):
             raise LauncherFailed(f"another launcher started {claim.provider_id}, and only it can end it")
+        all_gone = True
         for machine in await self._launcher.machines(claim.uid):
-            await self._launcher.terminate(machine)
-            log.info("terminated", extra={"claim": claim.name, "machine": machine.provider_id})
-        self._lifecycle.terminated(claim)
+            all_gone &= await self._launcher.terminate(machine)
+            if not machine.shutting_down:
+                log.info("terminated", extra={"claim": claim.name, "machine": machine.provider_id})
+        if all_gone:
+            self._lifecycle.terminated(claim)
+        else:
+            self._lifecycle.shutting_down(claim, self._context.now())
 
     async def _collect_garbage_forever(self) -> None:
         age = self._context.settings.provisioner.leak_after

@@ -192,6 +192,21 @@ async def test_only_its_own_instances_are_listed_or_terminated(cloud):
     assert await ec2.machines() == []
 
 
+async def test_an_instance_that_is_shutting_down_has_not_gone_and_is_not_taken_for_a_launch(cloud):
+    ec2 = launcher()
+    first = await launch(ec2, claim(), SMALL)
+    assert not await ec2.terminate(first)
+    # moto skips this state.
+    state = ec2_backends[ACCOUNT][REGION].get_instance(first.provider_id.rpartition("/")[2])._state
+    state.name = "shutting-down"
+    [listed] = await ec2.machines(claim().uid)
+    assert (listed.shutting_down, await ec2.terminate(listed)) == (True, False)
+    second = await launch_once(ec2, claim(), [SMALL], None)
+    state.name = "terminated"
+    assert (second.provider_id != first.provider_id, await ec2.terminate(first)) == (True, True)
+    assert len(cloud.sent("TerminateInstances")) == 1
+
+
 async def test_nothing_changes_while_everynode_may_not_act(cloud):
     machine, held = await launch(launcher(), claim(), SMALL), launcher(may_act=False)
     for call in (launch(held, claim("b"), SMALL), held.terminate(machine)):
@@ -300,6 +315,13 @@ async def test_a_fleet_moves_on_from_a_full_subnet_and_from_a_zone_without_capac
     codes = {cloud.spare_subnet: "InsufficientInstanceCapacity"}
     machine = await launch(ec2, claim("b"), *everywhere(SMALL), short=short)
     assert (machine.labels[ZONE], short[-1][0][ZONE]) == (ZONES[1], ZONES[0])
+
+
+async def test_an_account_that_may_not_use_spot_has_no_spot_capacity_for_any_type(cloud):
+    ec2, short = (await with_node_class())[0], []
+    cloud.fleet_errors = lambda override: "AuthFailure.ServiceLinkedRoleCreationNotPermitted"
+    assert await launch(ec2, claim(labels={CAPACITY_TYPE: "spot"}), *everywhere(SMALL), short=short) is None
+    assert [labels for labels, _ in short] == [*everywhere(SMALL), {CAPACITY_TYPE: "spot"}]
 
 
 async def test_a_fleets_token_changes_only_after_an_answer_that_nothing_was_launched(cloud):

@@ -2,6 +2,7 @@
 
 import base64
 import email
+import re
 import tomllib
 
 import botocore.session
@@ -135,6 +136,18 @@ def test_a_field_that_is_not_honoured_is_reported(name):
     assert reported(**{name: REPORTED[name]}) == [f"spec.{name}"]
 
 
+def test_the_manual_lists_the_iam_action_of_every_call_and_no_other():
+    folder = ROOT / "src/everynode/controllers/provisioner/cloud/ec2"
+    source = "".join(path.read_text() for path in folder.glob("*.py"))
+    calls = re.findall(r'"(ec2|eks|iam|sqs|ssm)\.([a-z_]+)"', source)
+    actions = {f"{service}:{method.title().replace('_', '')}" for service, method in calls}
+    # These have no call of their own. They authorize the tags and the role in another call.
+    actions |= {"ec2:CreateTags", "iam:PassRole", "iam:TagInstanceProfile"}
+    section = (ROOT / "docs" / "ec2.md").read_text().partition("## IAM permissions")[2]
+    table = "".join(line for line in section.splitlines() if line.startswith("|"))
+    assert set(re.findall(r"`(\w+:\w+)`", table)) == actions
+
+
 def test_the_manual_lists_every_field():
     page = (ROOT / "docs" / "ec2.md").read_text()
     assert [name for name in (*ON_MOTO.split(), *IN_THE_TEMPLATE, *REPORTED) if f"`{name}`" not in page] == []
@@ -153,6 +166,10 @@ PARTLY_HONOURED = {
     "a setting that Bottlerocket lacks": (
         {**BOTTLEROCKET, "kubelet": {"podsPerCore": 2, "maxPods": 9}},
         ["spec.kubelet.podsPerCore"],
+    ),
+    "a setting that does not size a custom image's node": (
+        {**CUSTOM, "userData": "join", "kubelet": {"clusterDNS": ["10.0.0.2"], "maxPods": 9}},
+        ["spec.kubelet.clusterDNS"],
     ),
 }
 
@@ -254,3 +271,4 @@ def test_a_custom_image_gets_the_user_data_as_written():
 def test_a_node_of_an_ipv6_cluster_gets_an_ipv6_address():
     got = interface(data_for(CLUSTER._replace(service_cidr="fd00::/108"), ipPrefixCount=2))
     assert (got["Ipv6AddressCount"], got["Ipv6PrefixCount"], "Ipv4PrefixCount" in got) == (1, 2, False)
+    assert (got["PrimaryIpv6"], "PrimaryIpv6" in interface(data_for())) == (True, False)

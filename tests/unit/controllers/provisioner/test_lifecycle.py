@@ -62,6 +62,11 @@ CASES = {
         TIMEOUT,
         STILL_STARTING,
     ),
+    "never initializes, and its pod never stops": (
+        [claim(stages=2), node(ready=False), workload(deleted=T0)],
+        TIMEOUT,
+        GIVE_UP,
+    ),
     "working": (member(), TIMEOUT, []),
     "deleted": ([DELETED, node(), workload()], 0, ["Patch Node n"]),
     "tainted, but still behind load balancers": (
@@ -246,12 +251,15 @@ def test_the_node_and_then_the_claim_go_only_after_the_machine():
     step = scene.lifecycle.plan("n", T0)
     scene.lifecycle.failed(step.claim, "no", T0)
     assert summary(scene.lifecycle.plan("n", T0)) == ["TerminationFailed"]
+    scene.lifecycle.shutting_down(step.claim, T0)
+    scene.put(workload(annotations=KEPT))
+    assert [summary(scene.lifecycle.plan("n", T0 + t)) for t in (0, 1)] == [[], ["TerminateMachine"]]
     scene.lifecycle.terminated(step.claim)
     assert summary(scene.lifecycle.plan("n", T0)) == ["Delete Node n", "Patch NodeClaim n"]
 
 
-def machine(name="n", launched=T0 - 200):
-    return Machine(f"test:///{name}", claim()["metadata"]["uid"], {}, launched)
+def machine(name="n", launched=T0 - 200, **more):
+    return Machine(f"test:///{name}", claim()["metadata"]["uid"], {}, launched, **more)
 
 
 SWEEPS = {
@@ -260,6 +268,15 @@ SWEEPS = {
     "no claim": ([], [machine()], ["test:///n"], []),
     "no claim in the cache yet": ([], [machine(launched=T0)], [], []),
     "no claim, but in use": ([node(), workload()], [machine()], [], ["Leaked"]),
+    "no claim, and its pod is stopping": ([node(), workload(deleted=T0)], [machine()], [], ["Leaked"]),
+    "no claim, and its pod never stops": (
+        [node(), workload(deleted=T0 - 51)],
+        [machine()],
+        ["test:///n"],
+        [],
+    ),
+    "no claim, and already shutting down": ([], [machine(shutting_down=True)], [], []),
+    "still shutting down": ([DELETED, DEAD], [machine(shutting_down=True)], [], []),
     "no claim, but not to be disrupted": ([node(annotations=KEPT)], [machine()], [], ["Leaked"]),
     "a second machine for one claim": (member(), [machine(), machine("twin")], ["test:///twin"], []),
     "the machine is gone": (member(ready=False), [], [], ["Node", "NodeClaim"]),

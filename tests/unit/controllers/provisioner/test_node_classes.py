@@ -6,16 +6,19 @@ from everynode.controllers.provisioner.core.node_class_status import failed_stat
 from everynode.controllers.provisioner.core.node_classes import (
     LAUNCH_RECORD,
     LAUNCH_TEMPLATE,
+    NodeClasses,
     launch_record,
     spec_hash,
 )
 from everynode.controllers.provisioner.core.pool_observer import observe
 from everynode.controllers.provisioner.core.pools import plan_pool_update
+from everynode.files.catalog import parse_catalog
 from everynode.model.karpenter import CAPACITY_TYPE
 from everynode.model.node_classes import ZONE_ID, SelectedResources
 from everynode.model.nodes import INSTANCE_TYPE, ZONE
 from everynode.model.pool_observations import OBSERVATIONS_ANNOTATION, encode_observations
-from tests.support.views import T0, record, stored
+from everynode.solver.simulated_nodes import REGION
+from tests.support.views import T0, cluster_of, record, stored
 from tests.unit.controllers.provisioner.ec2_objects import REFERENCE, node_class, pool_with_class
 from tests.unit.controllers.provisioner.scenes import Scene, claim, node, summary, waiting, workload
 
@@ -96,6 +99,43 @@ def test_a_pool_that_requires_a_zone_id_launches_in_that_zone():
     assert {(each[ZONE], each[ZONE_ID]) for each in choices} == {("b", "az-b")}
 
 
+RESERVATION, TENANCY = "karpenter.k8s.aws/capacity-reservation-id", "karpenter.k8s.aws/instance-tenancy"
+UNSUPPORTED = {
+    "reserved capacity, or else on demand": ((CAPACITY_TYPE, "reserved", "on-demand"), 1),
+    "a capacity reservation": ((RESERVATION, "cr-1"), 0),
+    "a placement group": (("karpenter.k8s.aws/placement-group-id", "pg-1"), 0),
+    "dedicated tenancy, or else shared": ((TENANCY, "dedicated", "default"), 1),
+    "dedicated tenancy": ((TENANCY, "dedicated"), 0),
+}
+
+
+@pytest.mark.parametrize(("requirement", "launches"), UNSUPPORTED.values(), ids=UNSUPPORTED)
+def test_a_label_that_no_launch_makes_true_is_reported_and_never_set(requirement, launches):
+    key, value, *_ = requirement
+    scene = scene_of(pool_with_class(requirement), resolved(), waiting())
+    [patch] = plan_pool_update(scene.state, "general", T0).actions
+    assert [each.message for each in patch.events] == [f"It cannot launch a node with {key}={value}."]
+    assert [each["metadata"]["labels"][key] == value for each in scene.round()] == [False] * launches
+
+
+@pytest.mark.parametrize(("region", "launches"), [("eu-west-1", 1), ("us-east-1", 0)])
+def test_a_pod_may_select_the_region_of_the_subnets(region, launches):
+    in_ireland = resolved(status={"subnets": [{"id": "subnet-a", "zone": "eu-west-1a"}]})
+    scene = scene_of(pool_with_class(), in_ireland, waiting(nodeSelector={REGION: region}))
+    assert len(scene.round()) == launches
+
+
+def test_a_types_capacity_follows_the_class_and_has_no_efa_devices():
+    efa, disk = "vpc.amazonaws.com/efa", {"deviceName": "/dev/xvda", "ebs": {"volumeSize": "100Gi"}}
+    catalog = parse_catalog(f"name,price,cpu,memory,pods,{efa}\nbig,1,8,8Gi,50,1".encode(), "types.csv")
+    classes = NodeClasses(
+        cluster_of(resolved(kubelet={"maxPods": 9}, blockDeviceMappings=[disk])), catalog, True
+    )
+    [sized] = classes.catalog_for(record(pool_with_class())).types
+    assert (efa in catalog.types[0].allocatable, efa in sized.allocatable) == (True, False)
+    assert (sized.capacity["pods"], sized.capacity["ephemeral-storage"]) == (9, 89 * 1024**3)
+
+
 SPREAD = {"topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": {}}
 ZONES = {
     "any zone will do": ([], {}, {"a", "b"}),
@@ -112,6 +152,12 @@ def test_the_zones_that_a_launch_may_use(requirements, spec, want):
     assert {each[INSTANCE_TYPE] for each in choices[: len(want)]} == {"small"}, (
         "another zone before a dearer type"
     )
+
+
+def test_spot_can_be_unavailable_for_every_type_and_zone():
+    scene = scene_of(pool_with_class((CAPACITY_TYPE, "on-demand", "spot")), resolved(), waiting(cpu="1"))
+    scene.unavailable.add({CAPACITY_TYPE: "spot"}, T0)
+    assert {each[CAPACITY_TYPE] for each in choices_of(scene)} == {"on-demand"}
 
 
 def test_a_pool_falls_back_to_on_demand_when_spot_has_no_capacity():

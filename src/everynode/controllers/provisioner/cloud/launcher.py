@@ -37,10 +37,10 @@ class Launcher(Protocol):
         """
 
     async def machines(self, claim_uid: str = "") -> list[Machine]:
-        """Return the live machines that this cluster owns, or only those of one claim."""
+        """Return the machines that this cluster owns, or those of one claim, until they have shut down."""
 
-    async def terminate(self, machine: Machine) -> None:
-        """Terminate the machine, unless it is gone or this cluster does not own it."""
+    async def terminate(self, machine: Machine) -> bool:
+        """Terminate the machine if this cluster owns it. Return whether it is known to have gone."""
 
     async def zones(self) -> Sequence[str]:
         """Return the zones in which it can launch, or nothing if it does not limit them."""
@@ -54,7 +54,7 @@ async def launch_once(
 ) -> Machine | None:
     """Return the claim's machine if it has one, and otherwise launch it."""
     # An earlier attempt may have launched a later choice, and its response may have been lost.
-    if earlier := await launcher.machines(claim.uid):
+    if earlier := [each for each in await launcher.machines(claim.uid) if not each.shutting_down]:
         return min(earlier, key=lambda machine: (machine.launched, machine.provider_id))
     return await launcher.launch(claim, choices, on_no_capacity)
 

@@ -96,8 +96,9 @@ class SimulatedLauncher:
             for uid, (labels, launched) in found.items()
         ]
 
-    async def terminate(self, machine: Machine) -> None:
+    async def terminate(self, machine: Machine) -> bool:
         """Do nothing. The provisioner deletes the Node of every machine that it terminates."""
+        return True
 
     async def zones(self) -> Sequence[str]:
         return ()

@@ -1,6 +1,6 @@
 """Parses the EC2NodeClass fields that the EC2 launcher uses, and lists the fields that it ignores."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -25,6 +25,12 @@ BOTTLEROCKET_KUBELET_SETTINGS = {
     "systemReserved": "system-reserved",
 }
 """The kubelet fields that Bottlerocket can be given, each with its name in `settings.kubernetes`."""
+_KUBELET_FIELDS: Mapping[str, Collection[str]] = {
+    BOTTLEROCKET: BOTTLEROCKET_KUBELET_SETTINGS,
+    # A custom image configures its own kubelet, so only the fields that size a node have an effect.
+    CUSTOM: ("maxPods", "podsPerCore", "kubeReserved", "systemReserved", "evictionHard"),
+}
+"""The kubelet fields of the image families that do not take all of them."""
 
 
 class _Fields(msgspec.Struct, rename="camel", frozen=True):
@@ -159,8 +165,7 @@ def _usable_kubelet(spec: Ec2Spec, node_class: NodeClass) -> Json:
     usable = {
         name: value
         for name, value in spec.kubelet.items()
-        if name != "registerWithTaints"
-        and (spec.family != BOTTLEROCKET or name in BOTTLEROCKET_KUBELET_SETTINGS)
+        if name != "registerWithTaints" and name in _KUBELET_FIELDS.get(spec.family, spec.kubelet)
     }
     if usable.pop("maxPods", None) is not None and node_class.sizing.max_pods is not None:
         usable["maxPods"] = node_class.sizing.max_pods

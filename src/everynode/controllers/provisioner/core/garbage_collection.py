@@ -33,10 +33,13 @@ def collect_garbage(
     claims = {claim.uid: claim for claim in state.claims.values()}
     for machine in machines:
         claim = claims.get(machine.claim_uid)
-        if machine.launched >= before or (claim and claim.provider_id in ("", machine.provider_id)):
+        is_claimed = claim is not None and claim.provider_id in ("", machine.provider_id)
+        if is_claimed or machine.shutting_down or machine.launched >= before:
             continue
         node = state.node_with(machine.provider_id)
-        if node is not None and state.workloads_on(node):
+        # A pod on a dead node is terminating for ever, so one that should have stopped long ago is ignored.
+        pods = state.workloads_on(node) if node else []
+        if node is not None and any(pod.deleted is None or pod.deleted >= before for pod in pods):
             message = "Its machine has no NodeClaim, and will be terminated once the node is drained."
             found.events.append(EventSpec(NODE, node, "Leaked", message, warning=True))
         elif node is not None and marked_do_not_disrupt(node):

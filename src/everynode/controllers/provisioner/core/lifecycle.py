@@ -38,6 +38,7 @@ from everynode.solver.simulated_nodes import real_allocatable
 NODE_MISSING_FOR = 5.0
 """A claim is deleted once its node has been missing this long. The wait allows for a lagging node watch."""
 _LONGEST_RETRY = 60.0
+_LONGEST_SHUTDOWN_POLL = 15.0
 _LONGEST_MESSAGE = 1024
 
 
@@ -61,6 +62,8 @@ class _ClaimState:
     """What is known about a claim but not stored on it. Losing this only repeats a call or a wait."""
 
     machine: Machine | None = None
+    shutdown_polls: int = 0
+    """How many times the launcher has said that the machine is still shutting down."""
     terminated: bool = False
     failure: str = ""
     failures: int = 0
@@ -72,7 +75,8 @@ class _ClaimState:
 class Lifecycle:
     """Plans the next step of each NodeClaim.
 
-    The caller makes the launcher calls, and reports back with `launched`, `terminated` or `failed`.
+    The caller makes the launcher calls, and reports back with `launched`, `shutting_down`, `terminated` or
+    `failed`.
     """
 
     def __init__(
@@ -106,6 +110,16 @@ class Lifecycle:
 
     def launched(self, claim: NodeClaim, machine: Machine) -> None:
         self._state_of(claim).machine = machine
+
+    def shutting_down(self, claim: NodeClaim, now: Instant) -> None:
+        """Record that the machine has not stopped yet, so that the launcher is asked again a little later.
+
+        The Node stays meanwhile. Deleting it deletes its pods, and a StatefulSet's pod could then run twice.
+        """
+        local = self._state_of(claim)
+        pause = exponential_backoff(local.shutdown_polls, first=1.0, longest=_LONGEST_SHUTDOWN_POLL)
+        local.failure, local.retry_at = "", now + pause
+        local.shutdown_polls += 1
 
     def terminated(self, claim: NodeClaim) -> None:
         self._state_of(claim).terminated = True
@@ -193,7 +207,9 @@ class Lifecycle:
                 [[_stage_patch(claim, INITIALIZED, f"Node {node.name} is ready for pods.", status, now)]]
             )
         deadline = claim.created + self._timeout
-        if now >= deadline and not self._state.workloads_on(node) and not marked_do_not_disrupt(node):
+        # A pod on a dead node is terminating for ever, so it must not keep the machine.
+        in_use = any(pod.active for pod in self._state.workloads_on(node))
+        if now >= deadline and not in_use and not marked_do_not_disrupt(node):
             return self._give_up(claim, "did not initialize", problem)
         wake_at = deadline if now < deadline else now + _LONGEST_RETRY
         return _set_condition(claim, Condition(INITIALIZED, "Unknown", "Starting", problem), now, wake_at)
@@ -230,11 +246,11 @@ class Lifecycle:
                 else [[remove_finalizer]]
             )
         local.drain = local.drain or Drain(self._state, since, self._deregistration_delay)
-        if node is not None and (step := local.drain.plan(claim, node, now)) is not None:
+        if node and not local.shutdown_polls and (step := local.drain.plan(claim, node, now)) is not None:
             return step
         if now < local.retry_at:
             event = EventSpec(NODE_CLAIM, claim, "TerminationFailed", local.failure, warning=True)
-            return Plan(events=[event], wake_at=local.retry_at)
+            return Plan(events=[event] if local.failure else [], wake_at=local.retry_at)
         return TerminateMachine(claim)
 
 

@@ -12,8 +12,8 @@ UNAVAILABLE_FOR = 180.0
 
 
 def offering_of(labels: Labels) -> UnavailableOffering:
-    """Return the instance type, zone and capacity type that these labels describe."""
-    return UnavailableOffering(labels[INSTANCE_TYPE], labels.get(ZONE, ""), labels.get(CAPACITY_TYPE, ""))
+    """Return the instance type, zone and capacity type of these labels. One that is missing means any."""
+    return UnavailableOffering(*(labels.get(key, "") for key in (INSTANCE_TYPE, ZONE, CAPACITY_TYPE)))
 
 
 class UnavailableOfferings:

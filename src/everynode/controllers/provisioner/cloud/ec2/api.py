@@ -21,19 +21,22 @@ try:
 except ImportError:
     raise CannotRun("--launcher ec2 needs boto3: install everynode[aws]") from None
 
+SPOT_FORBIDDEN = "AuthFailure.ServiceLinkedRoleCreationNotPermitted"
 NO_CAPACITY_CODES = frozenset(
     {
         "InsufficientInstanceCapacity",
         "InsufficientCapacity",
         "InsufficientFreeAddressesInSubnet",
         "InstanceLimitExceeded",
+        "MaxFleetCountExceeded",
         "MaxSpotInstanceCountExceeded",
+        "ReservationCapacityExceeded",
         "SpotMaxPriceTooLow",
         "UnfulfillableCapacity",
         "Unsupported",
         "VcpuLimitExceeded",
         # The account may not use spot at all, so a pool that also allows on-demand must fall back to that.
-        "AuthFailure.ServiceLinkedRoleCreationNotPermitted",
+        SPOT_FORBIDDEN,
     }
 )
 THROTTLING_CODES = frozenset(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from everynode.controllers.provisioner.cloud.ec2.api import (
     NO_CAPACITY_CODES,
+    SPOT_FORBIDDEN,
     THROTTLING_CODES,
     Aws,
     AwsError,
@@ -87,6 +88,8 @@ class FleetLauncher:
         self._empty_fleets[claim.uid] = self._empty_fleets.pop(claim.uid, 0) + 1
         if len(self._empty_fleets) > _MOST_CLAIMS_REMEMBERED:
             self._empty_fleets.popitem(last=False)
+        if forbidden := next((error for error, _ in failures if error.code == SPOT_FORBIDDEN), None):
+            on_no_capacity({CAPACITY_TYPE: "spot"}, str(forbidden))
         if any(error.code in THROTTLING_CODES for error, _ in failures):
             self._aws.slow_down(_CREATE_FLEET)
         if shortages:

@@ -20,7 +20,7 @@ CLAIM_TAG = "everynode.io/nodeclaim"
 POOL_TAG = "everynode.io/nodepool"
 SPEC_HASH_TAG = "everynode.io/ec2nodeclass-hash"
 
-_LIVE_STATES = ("pending", "running", "stopping", "stopped")
+_LIVE_STATES = ("pending", "running", "stopping", "stopped", "shutting-down")
 
 
 class Instances:
@@ -41,10 +41,15 @@ class Instances:
         """Return the live instances of one claim, or of all claims if `claim_uid` is empty."""
         return await self._owned({f"tag:{CLAIM_UID_TAG}": [claim_uid]} if claim_uid else {})
 
-    async def terminate(self, machine: Machine) -> None:
+    async def terminate(self, machine: Machine) -> bool:
+        """Terminate the instance if it is ours. Return whether it had already gone."""
+        if machine.shutting_down:
+            return False
         instance = machine.provider_id.rpartition("/")[2]
-        if await self._owned({"instance-id": [instance]}):
-            await self._aws.write("ec2.terminate_instances", InstanceIds=[instance])
+        if not await self._owned({"instance-id": [instance]}):
+            return True
+        await self._aws.write("ec2.terminate_instances", InstanceIds=[instance])
+        return False
 
     async def _owned(self, wanted: Mapping[str, Sequence[str]]) -> list[Machine]:
         """Return the live instances that match the filters and have this cluster's tags."""
@@ -67,8 +72,14 @@ def machine_from(instance: Json, claim_uid: str) -> Machine:
         groups = [group["GroupId"] for group in instance.get("SecurityGroups", ())]
         annotations = launch_record(spec_hash, instance["ImageId"], instance.get("SubnetId", ""), groups)
     labels = {INSTANCE_TYPE: instance["InstanceType"], ZONE: zone}
-    launched = instance["LaunchTime"].timestamp()
-    return Machine(provider_id(zone, instance["InstanceId"]), claim_uid, labels, launched, annotations or {})
+    return Machine(
+        provider_id(zone, instance["InstanceId"]),
+        claim_uid,
+        labels,
+        instance["LaunchTime"].timestamp(),
+        annotations or {},
+        shutting_down=instance["State"]["Name"] == "shutting-down",
+    )
 
 
 def client_token(*parts: object) -> str:

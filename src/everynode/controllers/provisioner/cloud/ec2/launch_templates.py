@@ -130,6 +130,7 @@ def _network_interface(spec: Ec2Spec, selected: SelectedResources, cluster: EksC
         Ipv4PrefixCount=None if cluster.is_ipv6 else spec.ip_prefix_count,
         Ipv6PrefixCount=spec.ip_prefix_count if cluster.is_ipv6 else None,
         Ipv6AddressCount=1 if cluster.is_ipv6 else None,
+        PrimaryIpv6=cluster.is_ipv6 or None,
         ConnectionTrackingSpecification=_without_unset(
             TcpEstablishedTimeout=tracking.tcp_established_timeout,
             UdpStreamTimeout=tracking.udp_stream_timeout,

@@ -60,8 +60,8 @@ class Ec2:
     async def machines(self, claim_uid: str = "") -> list[Machine]:
         return await self._instances.of(claim_uid)
 
-    async def terminate(self, machine: Machine) -> None:
-        await self._instances.terminate(machine)
+    async def terminate(self, machine: Machine) -> bool:
+        return await self._instances.terminate(machine)
 
     async def zones(self) -> Sequence[str]:
         return await self._from_template.zones()
