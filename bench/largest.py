@@ -26,8 +26,8 @@ from everynode.model.daemonsets import DAEMONSET
 from everynode.model.deployments import DEPLOYMENT, REPLICASET
 from everynode.model.nodes import NODE
 from everynode.model.pods import POD
+from everynode.runtime.garbage_collector import tune_collector
 from everynode.runtime.manager import Manager
-from everynode.runtime.process import tune_collector
 from everynode.runtime.settings import COMPONENTS
 from everynode.sandbox.cluster import Sandbox
 from everynode.sandbox.waiting import LOOPBACK, free_port

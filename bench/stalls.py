@@ -16,7 +16,7 @@ from everynode.controllers.scheduler.core.scheduler import Scheduler
 from everynode.model.nodes import ZONE
 from everynode.model.pods import POD
 from everynode.placement.reservation_cache import ReservationCache
-from everynode.runtime.process import tune_collector
+from everynode.runtime.garbage_collector import tune_collector
 from everynode.sandbox import manifests
 
 _SPREAD = {"topologyKey": ZONE, "maxSkew": 1, "labelSelector": {"matchLabels": {"app": "urgent"}}}

@@ -5,16 +5,19 @@ test has a new namespace, and the objects that it adds are deleted afterwards. F
 programs, a module defines a `module_plane` fixture with `start_plane`, and its tests ask for `plane`.
 """
 
+import gc
 import os
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from everynode.runtime.garbage_collector import tune_collector
 from everynode.sandbox.cluster import in_place_of_stock
 from everynode.sandbox.control_plane import WORKLOAD_CONTROLLERS
 from tests.support.plane import Plane
 
+tune_collector()
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
@@ -41,6 +44,11 @@ _RUN_ORDER = (
 def pytest_collection_modifyitems(items):
     """Sort the tests by `_RUN_ORDER`. Those of one file stay in their order."""
     items.sort(key=lambda item: [item.nodeid.startswith(start) for start in _RUN_ORDER], reverse=True)
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking the collected tests again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -13,7 +13,7 @@ from everynode.sandbox import settings
 from everynode.sandbox.api import ALL, Refused
 from everynode.sandbox.cluster import Sandbox, condition_holds, condition_of
 from everynode.sandbox.control_plane import ADMIN, CORE_CONTROLLERS, ETCD_URL, EVERYNODE
-from everynode.sandbox.everynode_run import PYTHON_MODULE
+from everynode.sandbox.everynode_run import NO_PUBLIC_AUTHORITIES, PYTHON_MODULE
 from everynode.sandbox.recording import Recording, apply_event
 from everynode.sandbox.waiting import TimedOut, free_port, wait_for
 from tests.support import objects
@@ -175,7 +175,7 @@ class Plane(Sandbox):
         return subprocess.run(
             command,
             input=stdin,
-            env={**os.environ, **self.environment(), **(env or {})},
+            env={**os.environ, **NO_PUBLIC_AUTHORITIES, **self.environment(), **(env or {})},
             capture_output=True,
             text=True,
             timeout=timeout,

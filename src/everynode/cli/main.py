@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from everynode.errors import CannotRun
+from everynode.runtime.garbage_collector import tune_collector
 
 COMMANDS = {
     "demo": "Run stock Kubernetes and everynode side by side, in sandboxes.",
@@ -30,6 +31,7 @@ COMMANDS = {
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command line, and exit with the command's status."""
     _exit_on_sigterm_in_a_container()
+    tune_collector()
     from everynode.cli.app import dispatch
 
     args = list(sys.argv[1:] if args is None else args)

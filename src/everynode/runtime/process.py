@@ -25,7 +25,6 @@ def run_process(settings: Settings, kubeconfig: Path | None, context: str | None
     """Run until SIGTERM or SIGINT, and return the exit status."""
     configure_logs(settings.common.log_level)
     disable_created_metrics()  # type: ignore[no-untyped-call]
-    tune_collector()
     try:
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
             runner.run(run_until_first(_wait_for_signal(), _manage(settings, kubeconfig, context)))
@@ -33,15 +32,6 @@ def run_process(settings: Settings, kubeconfig: Path | None, context: str | None
         return 1
     log.info("stopped")
     return 0
-
-
-def tune_collector() -> None:
-    """Make Python's garbage collector run less often.
-
-    The cache holds many long-lived objects without cycles. At the default thresholds, a large list starts one
-    full collection after another, and each of them blocks the event loop.
-    """
-    gc.set_threshold(20_000, 10, 100)
 
 
 async def _wait_for_signal() -> None:

@@ -14,7 +14,7 @@ from everynode.model.taints import NOT_READY, UNSCHEDULABLE
 from everynode.sandbox import crds, settings
 from everynode.sandbox.api import Api, Objects, Refused
 from everynode.sandbox.control_plane import ADMIN, CORE_CONTROLLERS, EVERYNODE, KUBELETS, ControlPlane
-from everynode.sandbox.everynode_run import PYTHON_MODULE, EverynodeRun
+from everynode.sandbox.everynode_run import NO_PUBLIC_AUTHORITIES, PYTHON_MODULE, EverynodeRun
 from everynode.sandbox.processes import Process, ProcessGroup
 from everynode.sandbox.programs import Programs, find_programs
 from everynode.sandbox.recording import Recording
@@ -176,7 +176,7 @@ class Sandbox(Api):
 
     def _start_kubelets(self) -> Process:
         command = [*PYTHON_MODULE, "everynode.sandbox.kubelets", str(self.control.kubeconfig(KUBELETS))]
-        return Process(self.group, "kubelets", command)
+        return Process(self.group, "kubelets", command, NO_PUBLIC_AUTHORITIES)
 
     def _install_definitions(self) -> None:
         for definition in self.create_all(crds.DEFINITIONS):

@@ -1,5 +1,6 @@
 """Runs `everynode run` as a child process of a sandbox."""
 
+import os
 import sys
 from collections.abc import Mapping, Sequence
 from http.client import HTTPConnection, HTTPException
@@ -12,6 +13,8 @@ from everynode.sandbox.waiting import LOOPBACK, free_port
 
 # -P stops Python from importing modules from the current folder, which could hold anything.
 PYTHON_MODULE = (sys.executable, "-P", "-m")
+# A program that talks only to a sandbox needs no public certificate authority, and loading them is slow.
+NO_PUBLIC_AUTHORITIES = {"SSL_CERT_FILE": os.devnull}
 
 
 class EverynodeRun(Process):
@@ -41,7 +44,8 @@ class EverynodeRun(Process):
                 "--webhook-url",
                 f"https://{self.webhook_address}",
             ]
-        super().__init__(group, "everynode", [*PYTHON_MODULE, "everynode", "run", *added, *arguments], env)
+        command = [*PYTHON_MODULE, "everynode", "run", *added, *arguments]
+        super().__init__(group, "everynode", command, {**NO_PUBLIC_AUTHORITIES, **(env or {})})
 
     def http(self, path: str) -> tuple[int, str]:
         """GET a path from the process, and return the status and the body. Status 0 means no answer."""
