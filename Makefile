@@ -19,7 +19,7 @@ IMAGE_OPTIONS = $(BASE:%=--base %) $(EXTRAS:%=--extras %)
 # The tests start everynode hundreds of times. Without cached bytecode, each start compiles it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit test-quick test-long test-browser test-dist test-node test-autoscalers soak bench image dist lint format install clean
+.PHONY: demo test test-unit test-quick test-long test-docs test-browser test-dist test-node test-autoscalers soak bench image dist lint format install clean
 
 demo: $(PRODUCT)
 	$(BIN)/everynode demo
@@ -29,13 +29,16 @@ test: $(READY)
 	$(BIN)/pytest -q -m load tests/live
 
 test-unit: $(READY)
-	$(PYTEST) -n auto --maxprocesses $(WORKERS) --ignore tests/live
+	$(PYTEST) -n auto --maxprocesses $(WORKERS) tests/unit
 
 test-quick: $(READY)
 	$(BIN)/pytest -q $(addprefix tests/unit/,$(PLANNERS)) -m 'not long and not hypothesis' --ignore-glob '*properties*'
 
 test-long: $(READY)
 	$(BIN)/pytest -q -m long
+
+test-docs: $(READY)
+	$(BIN)/pytest -q -n $(WORKERS) -m docs tests/live/docs
 
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser

@@ -31,7 +31,6 @@ _RUN_ORDER = (
     "tests/live/controllers/guard/test_races.py",
     "tests/live/controllers/guard/",
     "tests/live/autoscalers/",
-    "tests/live/docs/",
     "tests/live/runtime/test_faults.py",
     "tests/live/controllers/",
     "tests/live/",

@@ -11,6 +11,8 @@ import pytest
 from tests.support.helm import find_helm
 from tests.support.pages import PAGES, ROOT, blocks
 
+pytestmark = pytest.mark.docs
+
 ON_STOCK = "<!-- sandbox: stock -->"
 # The tests are already running under make, in the environment that a page would activate.
 _PRELUDE = """
