@@ -389,7 +389,9 @@ async def test_a_message_stays_in_the_queue_until_it_has_been_dealt_with(cloud):
 
 
 async def test_the_loop_writes_a_node_classs_status_and_reports_a_spec_that_it_cannot_use(cloud):
-    cluster, plans = cluster_of(node_class(cpuOptions={})), asyncio.Queue()
+    too_deep = node_class(amiFamily="Bottlerocket", userData="a = " + "[" * 9999)
+    too_deep["metadata"]["name"] = "breaks-the-parser"
+    cluster, plans = cluster_of(too_deep, node_class(cpuOptions={})), asyncio.Queue()
 
     async def run(plan):
         plans.put_nowait(plan)

@@ -225,7 +225,9 @@ def test_by_default_a_node_has_an_encrypted_disk_needs_tokens_and_joins_unregist
         },
         "kubelet": {
             "config": {"registerWithTaints": taints},
-            "flags": ["--node-labels=karpenter.sh/nodepool=general,team=a"],
+            "flags": [
+                "--node-labels=karpenter.sh/do-not-sync-taints=true,karpenter.sh/nodepool=general,team=a"
+            ],
         },
     }
 
@@ -256,7 +258,12 @@ def test_bottlerocket_gets_our_settings_over_the_users():
         "max-pods": 9,
         "image-gc-high-threshold-percent": "80",
         "kube-reserved": {"cpu": "1"},
-        "node-labels": {"own": "1", "team": "a", "karpenter.sh/nodepool": "general"},
+        "node-labels": {
+            "own": "1",
+            "team": "a",
+            "karpenter.sh/nodepool": "general",
+            "karpenter.sh/do-not-sync-taints": "true",
+        },
         "node-taints": {"team": ["a:NoSchedule"], "karpenter.sh/unregistered": [":NoExecute"]},
     }
     [command] = settings["bootstrap-commands"].values()

@@ -144,13 +144,21 @@ def test_next_step(manifests, age, want):
 
 
 @pytest.mark.parametrize(
-    ("joins_with", "want"),
-    [(["karpenter.sh/unregistered:NoExecute"], ["team", "cni"]), (["own:NoSchedule"], ["own", "team"])],
-    ids=["nothing has run yet", "the startup taint's owner may have run"],
+    ("joins_with", "labels", "want"),
+    [
+        (["karpenter.sh/unregistered:NoExecute"], {}, ["team", "cni"]),
+        (["own:NoSchedule"], {}, ["own", "team"]),
+        (["karpenter.sh/unregistered:NoExecute"], {"karpenter.sh/do-not-sync-taints": "true"}, ["team"]),
+    ],
+    ids=[
+        "nothing has run yet",
+        "the startup taint's owner may have run",
+        "it has removed the kubelet's taint",
+    ],
 )
-def test_a_node_gets_its_claims_labels_annotations_and_taints(joins_with, want):
+def test_a_node_gets_its_claims_labels_annotations_and_taints(joins_with, labels, want):
     spec = {"taints": [objects.taint("team=a:NoSchedule")], **STARTUP}
-    joined = objects.node("ip-1", taints=joins_with, providerID="test:///n")
+    joined = objects.node("ip-1", labels=labels, taints=joins_with, providerID="test:///n")
     scene = Scene(claim(stages=1, spec=spec, annotations={"a": "b"}), joined)
     [[to_node], [to_claim]] = scene.lifecycle.plan("n", T0).steps
     assert [taint["key"] for taint in to_node.body["spec"]["taints"]] == want

@@ -15,6 +15,7 @@ from everynode.controllers.provisioner.core.unavailable_offerings import Unavail
 from everynode.controllers.provisioner.core.zones import other_zones
 from everynode.model.backoff import exponential_backoff
 from everynode.model.karpenter import (
+    DO_NOT_SYNC_TAINTS,
     INITIALIZED,
     LAUNCH_PLAN,
     LAUNCHED,
@@ -257,9 +258,10 @@ class Lifecycle:
 def _register(claim: NodeClaim, node: Node, now: Instant) -> Plan:
     """Copy the claim's labels, annotations and taints to its Node, and remove the `unregistered` taint."""
     given = claim.taints
-    if any(taint.key == UNREGISTERED for taint in node.taints):
-        # Add startup taints only if no pod can have run yet. A daemon removes its taint only once, and may
-        # already have done so.
+    # A daemon removes its startup taint only once, and may already have done so. Add such taints only if the
+    # kubelet has not, and ordinary pods have been kept off the node.
+    kept_empty = any(taint.key == UNREGISTERED for taint in node.taints)
+    if kept_empty and node.labels.get(DO_NOT_SYNC_TAINTS) != "true":
         given += claim.startup_taints
     taints = {(each.key, each.effect): each for each in (*node.taints, *given) if each.key != UNREGISTERED}
     labels = {key: value for key, value in claim.labels.items() if key not in node.labels}

@@ -16,7 +16,7 @@ from everynode.controllers.provisioner.core.ec2_spec import (
     Ec2Spec,
 )
 from everynode.model.ec2_sizing import KARPENTER_AWS
-from everynode.model.karpenter import UNREGISTERED, NodeClaim
+from everynode.model.karpenter import DO_NOT_SYNC_TAINTS, UNREGISTERED, NodeClaim
 from everynode.model.node_classes import STORAGE, SelectedResources
 from everynode.model.quantities import amount_of
 from everynode.model.records import Json, Labels
@@ -87,7 +87,7 @@ def template_data(
 ) -> Json:
     """Return a launch template's content. The fleet request adds the image, instance type and subnet."""
     taints = [*claim.taints, *claim.startup_taints, Taint(UNREGISTERED, effect="NoExecute")]
-    script = user_data(spec, cluster, _kubelet_labels(choices), taints)
+    script = user_data(spec, cluster, {**_kubelet_labels(choices), DO_NOT_SYNC_TAINTS: "true"}, taints)
     options, disks = spec.metadata_options, spec.block_device_mappings or _DEFAULT_DISKS.get(spec.family, ())
     return _without_unset(
         IamInstanceProfile={"Name": selected.instance_profile},

@@ -1,6 +1,7 @@
 """The loop that keeps each EC2NodeClass's status up to date, and deletes unused launch templates."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 
 from everynode.controllers.provisioner.cloud.ec2.launch_templates import UNUSED_FOR
@@ -17,6 +18,8 @@ from everynode.model.node_classes import EC2_NODE_CLASS, NodeClass
 from everynode.reconcile.actions import Plan, Result
 from everynode.runtime.component import Context
 from everynode.runtime.workqueue import WorkQueue
+
+log = logging.getLogger(__name__)
 
 _REFRESH_EVERY = 60.0
 
@@ -53,6 +56,10 @@ class NodeClassLoop:
                 await self._context.executor.until_acting()
                 if node_class := self._classes.get(name):
                     await self._reconcile(node_class)
+            except Exception:
+                # A bug that one node class triggers must not stop the other loops.
+                log.exception("could not resolve an EC2NodeClass", extra={"object": name})
+                self._queue.add_after(name, _REFRESH_EVERY)
             finally:
                 self._queue.done(name)
 
