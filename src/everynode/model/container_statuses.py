@@ -105,7 +105,8 @@ def _restart(status: ContainerStatus, container: Container) -> Restart:
         restarts=status.restart_count,
         reason=ended.reason,
         exit_code=ended.exit_code,
-        # A container that could not be started at all has the start time 1970-01-01.
+        # A container that could not be started at all has the start time 1970-01-01. That makes `began` zero,
+        # and it counts as having run for no time.
         ran_for=None if began is None or finished is None else max(0.0, finished - (began or finished)),
         running_since=_running_since(status),
         memory_limit=str(container.resources.limits.get(MEMORY, "")),
