@@ -5,17 +5,20 @@ It needs Karpenter's paths as for `make test-autoscalers`, and a private network
 
 Each side scales a fleet up from no nodes, with consolidation off. The Deployments are then scaled down,
 consolidation is switched on, and the side runs until no node or pod has changed for a while.
+
+The scale-ups are timed, so they run one after another. The scale-downs mostly wait, so they run together,
+each on its own control plane.
 """
 
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 from bench import fleets
-from bench.contest import OURS, TIMEOUT, in_turn
+from bench.contest import OURS, TIMEOUT
 from bench.figures import Figure
 from bench.usage import cpu_seconds, peak_mib
 from everynode.model.nodes import INSTANCE_TYPE, ZONE
@@ -29,6 +32,7 @@ from tests.support.autoscalers.pools import KUBE_RESERVED, InstanceType, node_po
 from tests.support.plane import Plane, is_ready
 
 KARPENTER = "Karpenter"
+SIDES = OURS, KARPENTER
 QUIET_FOR = 75
 """Karpenter needs up to 45 s to begin a move: see `DISRUPTION_DELAY`. This leaves it time to search too."""
 
@@ -163,17 +167,29 @@ def is_running(pod):
     return is_ready(pod) and "deletionTimestamp" not in pod["metadata"]
 
 
-def measure(fleet, side):
+def measure(cases):
+    """Return the `Run` of each case, which is a fleet and a side."""
     with ExitStack() as stack:
-        scene = Scene(stack, side, fleet)
-        idle, seconds = scene.cpu(), scene.scale_up()
-        up = scene.cost(), scene.starved(), seconds, scene.cpu() - idle
-        churn = scene.scale_down()
-        return Run(*up, scene.cost(), scene.starved(), *churn, scene.cpu() - idle, scene.memory())
+        scenes, ups = [], []
+        for fleet, side in cases:
+            scenes.append(scene := Scene(stack, side, fleet))
+            idle, seconds = scene.cpu(), scene.scale_up()
+            ups.append((scene.cost(), scene.starved(), seconds, scene.cpu() - idle))
+
+        def finish(scene, up):
+            idle, churn = scene.cpu(), scene.scale_down()
+            cpu = up[-1] + scene.cpu() - idle
+            return Run(*up, scene.cost(), scene.starved(), *churn, cpu, scene.memory())
+
+        # If this is interrupted, the control planes stop first, which ends the threads.
+        threads = ThreadPoolExecutor(len(scenes))
+        stack.callback(threads.shutdown, wait=False)
+        return dict(zip(cases, threads.map(finish, scenes, ups), strict=True))
 
 
 def figures(fleet, rounds):
-    ours, theirs = in_turn(rounds, partial(measure, fleet), (OURS, KARPENTER))
+    """Return one fleet's figures, given the result of `measure` for each round."""
+    ours, theirs = (Run(*zip(*(each[fleet, side] for each in rounds), strict=True)) for side in SIDES)
     name = f"{KARPENTER} {paths.karpenter()[2]}"
 
     def compared(what, unit, field, **target):
@@ -183,7 +199,7 @@ def figures(fleet, rounds):
 
     def against_bound(what, costs, replicas, at_most):
         pods = [pod for each in fleet.workloads for pod in fleets.pods_of(each, getattr(each, replicas))]
-        bounds = [fleets.lower_bound(pods)] * rounds
+        bounds = [fleets.lower_bound(pods)] * len(rounds)
         return Figure(f"{fleet.name}: {what}", "an hour", costs, "lower bound", bounds, at_most=at_most)
 
     return [
@@ -206,6 +222,7 @@ def figures(fleet, rounds):
 def run(scale, rounds):
     paths.karpenter()
     network.require_private()
-    return [
-        each for fleet in (fleets.LOAD_TEST, fleets.MIXED) for each in figures(fleet.scaled(scale), rounds)
-    ]
+    scaled = [fleet.scaled(scale) for fleet in (fleets.LOAD_TEST, fleets.MIXED)]
+    cases = [(fleet, side) for fleet in scaled for side in SIDES]
+    results = [measure(cases[::-1] if round_ % 2 else cases) for round_ in range(rounds)]
+    return [each for fleet in scaled for each in figures(fleet, results)]
