@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from everynode.controllers.provisioner.core.disruption.queue import DisruptionQueue
+from everynode.controllers.provisioner.core.disruption.search import Search
 from everynode.controllers.provisioner.core.solver_input import CloudState
 from everynode.controllers.provisioner.metrics import ProvisionerMetrics
 from everynode.controllers.provisioner.pass_runner import PassRunner
@@ -46,15 +47,18 @@ class DisruptionLoop:
         while True:
             if not context.executor.dry_run:
                 await context.executor.until_acting()
-            async with self._passes.turn:
-                self._triggered.clear()
-                began = context.now()
-                try:
-                    wake_at = await self._run_pass(cloud())
-                except Exception:
-                    # A bug that one node triggers must not stop launches, or a guard in the same process.
-                    log.exception("could not plan disruptions", extra={"component": context.name})
-                    wake_at = None
+            began = context.now()
+            try:
+                wake_at, search = await self._run_pass(cloud)
+                if search is not None:
+                    # The search does not hold the turn, so that launches go on beside it.
+                    with self._metrics.disruption_planning.time():
+                        self._queue.record_search(await asyncio.to_thread(search.run), context.now())
+                    wake_at, _ = await self._run_pass(cloud)
+            except Exception:
+                # A bug that one node triggers must not stop launches, or a guard in the same process.
+                log.exception("could not plan disruptions", extra={"component": context.name})
+                wake_at = None
             rest = _REST_FACTOR * (context.now() - began)
             await asyncio.sleep(min(max(rest, _SHORTEST_REST), _LONGEST_REST))
             with suppress(TimeoutError):
@@ -63,19 +67,21 @@ class DisruptionLoop:
                 ):
                     await self._triggered.wait()
 
-    async def _run_pass(self, cloud: CloudState) -> Instant | None:
-        """Run one pass. Return when the next is needed even if nothing changes, or None."""
+    async def _run_pass(self, cloud: Callable[[], CloudState]) -> tuple[Instant | None, Search | None]:
+        """Run one pass. Return when the next is needed even if nothing changes, and the search to run."""
         queue, now = self._queue, self._context.now
-        if (resends := queue.pending_writes(now())) is not None:
-            await self._passes.execute([resends])
-            return now() + _RETRY_AFTER
-        with self._metrics.disruption_planning.time():
-            result = await self._passes.plan(queue.planner(cloud, now()))
-        outcomes = await self._passes.execute(queue.apply(result, now()))
+        async with self._passes.turn:
+            self._triggered.clear()
+            if (resends := queue.pending_writes(now())) is not None:
+                await self._passes.execute([resends])
+                return now() + _RETRY_AFTER, None
+            with self._metrics.disruption_planning.time():
+                result = await self._passes.plan(queue.planner(cloud(), now()))
+            outcomes = await self._passes.execute(queue.apply(result, now()))
         acted = outcomes and all(outcome.result is Result.DONE for outcome in outcomes)
         unfinished = (result.writes or result.new_commands) and not acted
         retry = unfinished and not self._context.executor.dry_run
-        return earliest(result.wake_at, now() + _RETRY_AFTER if retry else None)
+        return earliest(result.wake_at, now() + _RETRY_AFTER if retry else None), result.search
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if old is None or new is None or (old.ready, old.annotations) != (new.ready, new.annotations):

@@ -45,7 +45,7 @@ class ProvisionerMetrics:
         )
         self.disruption_planning = Histogram(
             "everynode_provisioner_disruption_seconds",
-            "Time taken to plan one disruption pass.",
+            "Time taken to plan one disruption pass, or to run one search for consolidation.",
             registry=registry,
         )
         self.solving = Histogram(

@@ -137,12 +137,18 @@ class Scene:
         self.carry_out(self.decide(now), now)
         return self.created[before:]
 
-    def plan_disruption(self, now=T0):
-        """The plans of one disruption pass."""
+    def plan_disruption(self, now=T0, during_search=lambda: None):
+        """The plans of one disruption pass. If it asks for a search, those of the pass after the search."""
         self.now = now
         assert self.disruption.pending_writes(now) is None
         self.last_pass = self.disruption.planner(self.cloud(now), now)(self.state)
-        return self.disruption.apply(self.last_pass, now)
+        plans = self.disruption.apply(self.last_pass, now)
+        if search := self.last_pass.search:
+            self.carry_out(plans, now)
+            during_search()
+            self.disruption.record_search(search.run(), now)
+            return self.plan_disruption(now)
+        return plans
 
     def disrupt(self, now=T0):
         """Run disruption passes until one writes nothing. Return `REASON NAME` for each Event."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.disruption.activity import ActivityTracker
@@ -11,7 +11,8 @@ from everynode.controllers.provisioner.core.disruption.commands import NewComman
 from everynode.controllers.provisioner.core.disruption.context import DisruptionRules, PassContext
 from everynode.controllers.provisioner.core.disruption.cool_down import CoolDowns
 from everynode.controllers.provisioner.core.disruption.progress import CommandProgress
-from everynode.controllers.provisioner.core.disruption.selection import BlockedAt, CommandSelector, LastSearch
+from everynode.controllers.provisioner.core.disruption.search import LastSearch, Search
+from everynode.controllers.provisioner.core.disruption.selection import BlockedAt, CommandSelector
 from everynode.controllers.provisioner.core.pending_writes import PendingWrites
 from everynode.controllers.provisioner.core.removals import RemovalReason
 from everynode.controllers.provisioner.core.solver_input import CloudState
@@ -41,6 +42,8 @@ class PassResult:
     """By pool and reason, how many nodes are due for removal and are in no command."""
     memory: PassMemory
     wake_at: Instant | None
+    search: Search | None
+    """The search for consolidation to run before the next pass."""
 
 
 def plan_pass(context: PassContext, memory: PassMemory) -> PassResult:
@@ -69,6 +72,7 @@ def plan_pass(context: PassContext, memory: PassMemory) -> PassResult:
         Counter((each.pool.name, reason.value) for reason, nodes in due.items() for each, _ in nodes),
         PassMemory(selection.blocked_at, selection.last_search),
         context.wake_at,
+        selection.search,
     )
 
 
@@ -76,6 +80,7 @@ class DisruptionQueue:
     """The part of disruption that follows the live cache.
 
     A pass calls `pending_writes`, `planner`, the function that it returns, `apply` and `record_outcomes`.
+    If its result has a search, the outcome of that goes to `record_search`.
     """
 
     def __init__(
@@ -119,6 +124,10 @@ class DisruptionQueue:
                 # The command is stored first, so that a crash cannot leave a replacement without one.
                 plans.append(Plan([step for step in (command.marks, command.creates) if step]))
         return plans
+
+    def record_search(self, search: LastSearch, now: Instant) -> None:
+        """Keep the outcome of a search that has just ended, for the next pass."""
+        self._memory = replace(self._memory, last_search=search._replace(at=now))
 
     def record_outcomes(self, outcomes: Sequence[Outcome], now: Instant) -> None:
         self._writes.record_outcomes(outcomes, now)

@@ -1,7 +1,7 @@
 """Chooses which candidates to remove next, by simulating their removal within the budgets."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from everynode.controllers.provisioner.core.disruption.candidates import (
     SETTLED_AFTER,
@@ -10,13 +10,14 @@ from everynode.controllers.provisioner.core.disruption.candidates import (
 )
 from everynode.controllers.provisioner.core.disruption.commands import Proposal, current_backoff
 from everynode.controllers.provisioner.core.disruption.context import PassContext
+from everynode.controllers.provisioner.core.disruption.search import LastSearch, Search
 from everynode.controllers.provisioner.core.removals import RemovalReason
 from everynode.controllers.provisioner.core.solver_input import pods_to_move
 from everynode.model.nodes import NODE
 from everynode.model.planned_moves import moves_of
 from everynode.model.times import Instant
+from everynode.placement.pool_budgets import PoolBudget
 from everynode.reconcile.actions import EventSpec
-from everynode.solver.consolidation import consolidate
 from everynode.solver.consolidation_input import PoolAllowance, consolidation_input
 from everynode.solver.moves import Move
 from everynode.solver.solution import Unplaced
@@ -39,17 +40,6 @@ BlockedAt = Mapping[tuple[str, RemovalReason], Instant]
 """When each node last could not be replaced, for each reason. Another reason may still succeed."""
 
 
-class LastSearch(NamedTuple):
-    """The latest search for consolidation, which is too costly to repeat in every pass."""
-
-    at: Instant = 0.0
-    fruitless_for: object = None
-    """Its inputs, if it examined every candidate and found nothing."""
-    unexamined: frozenset[str] = frozenset()
-    postponed_since: Instant | None = None
-    """When the next search was first put off, because workloads were coming or going."""
-
-
 class CommandSelector:
     """Proposes the commands of one pass."""
 
@@ -62,7 +52,9 @@ class CommandSelector:
     ) -> None:
         self._context, self._state, self._rules = context, context.state, rules
         self.blocked_at = {key: at for key, at in blocked_at.items() if key[0] in self._state.cluster.nodes}
-        self.last_search = last_search
+        self._found, self.last_search = last_search.found, last_search._replace(found=None)
+        self.search: Search | None = None
+        """The search for consolidation to run after this pass."""
         self.events: list[EventSpec] = []
 
     def propose(self, due: Mapping[RemovalReason, Due]) -> list[Proposal]:
@@ -162,8 +154,8 @@ class CommandSelector:
         )
 
     def _consolidate(self, candidates: Sequence[Candidate]) -> list[Proposal]:
-        """Search for moves that lower the cost, unless a search is pointless or too soon."""
-        context, last = self._context, self.last_search
+        """Propose the moves that the last search found, or else prepare a search if one is due."""
+        context = self._context
         allowances = {
             name: PoolAllowance(
                 empty=0, underutilized=budget.remaining(RemovalReason.UNDERUTILIZED.in_budgets)
@@ -178,33 +170,52 @@ class CommandSelector:
         }
         if not by_name or self._pods_are_moving():
             return []
+        if self._found:
+            return self._start_moves(self._found.still_valid(self._state), by_name)
+        self.search = self._next_search(by_name, allowances)
+        return []
+
+    def _start_moves(self, moves: Sequence[Move], candidates: Mapping[str, Candidate]) -> list[Proposal]:
+        """Propose those moves whose nodes are still candidates, and that the budgets still allow."""
+        context, proposals = self._context, []
+        for move in moves:
+            if not candidates.keys() >= set(move.nodes):
+                continue
+            by_budget = defaultdict[PoolBudget, list[str]](list)
+            for name in move.nodes:
+                by_budget[context.budgets[candidates[name].pool.name]].append(name)
+            reason = RemovalReason.UNDERUTILIZED.in_budgets
+            if all(budget.allows_command(reason, names) for budget, names in by_budget.items()):
+                for budget, names in by_budget.items():
+                    budget.in_commands.update(names)
+                proposals.append(_proposal_for(move, candidates))
+        return proposals
+
+    def _next_search(self, nodes: Collection[str], allowances: Mapping[str, PoolAllowance]) -> Search | None:
+        """Return a search among these nodes, or None if it is pointless or too soon."""
+        context, last = self._context, self.last_search
         pools, pods = [pool.version for pool in self._state.pools.values()], {pod.uid for pod in context.pods}
-        inputs = context.activity.changes, [*by_name], allowances, pools, pods, context.cloud
+        inputs = context.activity.changes, [*nodes], allowances, pools, pods, context.cloud
         wait = SEARCH_AT_LEAST_EVERY if inputs == last.fruitless_for else SEARCH_EVERY
         if not context.has_come(last.at + wait):
-            return []
+            return None
         # In the middle of a scale-down, pods would be sent to the very nodes that should go next.
         since = last.postponed_since or context.now
         quiet_at = max(context.activity.last_pod_event.values(), default=0.0) + SETTLED_AFTER
         if not last.unexamined and not context.has_come(min(quiet_at, since + LONGEST_WAIT_FOR_QUIET)):
             self.last_search = last._replace(postponed_since=since)
-            return []
-        result = consolidate(
-            consolidation_input(
-                self._state.reservations,
-                context.snapshot_with((), self._unusable_destinations()),
-                by_name,
-                allowances,
-                context.now,
-                following_schedulers=context.rules.following_schedulers,
-                first=last.unexamined,
-            )
+            return None
+        self.last_search = LastSearch(context.now, unexamined=last.unexamined)
+        given = consolidation_input(
+            self._state.reservations,
+            context.snapshot_with((), self._unusable_destinations()),
+            nodes,
+            allowances,
+            context.now,
+            following_schedulers=context.rules.following_schedulers,
+            first=last.unexamined,
         )
-        fruitless = not result.moves and not result.unexamined
-        self.last_search = LastSearch(context.now, inputs if fruitless else None, result.unexamined)
-        if result.unexamined:
-            context.has_come(context.now + SEARCH_EVERY)
-        return [_proposal_for(move, by_name) for move in result.moves]
+        return Search(given, inputs, frozenset(claim.uid for claim in self._state.claims.values()))
 
     def _pods_are_moving(self) -> bool:
         """Return whether a command's pods are still on their way, so that the free room is uncertain."""
