@@ -4,7 +4,8 @@
    pod is worth.
 2. The whole bins among those are filled, and the remaining pods are packed greedily. This is enough when each
    bin holds many pods.
-3. When bins hold few pods, the exact combinations matter. If the cost is still too far above the bound,
+3. If the bins are few, the last ones waste a noticeable share, and are packed again (`repacking.py`).
+4. When bins hold few pods, the exact combinations matter. If the cost is still too far above the bound,
    column generation searches for better patterns.
 
 Every bin is built by `fill`, so the result is valid even if a linear program is inexact.
@@ -16,8 +17,9 @@ from itertools import combinations
 import numpy as np
 
 from everynode.solver.lp import Program
-from everynode.solver.problem import Bin, Floats, Indexes, PackingProblem, fill
+from everynode.solver.problem import Bin, Floats, Indexes, PackingProblem, fill, value_ceiling
 from everynode.solver.relaxation import Relaxed, relax
+from everynode.solver.repacking import repacked
 
 _GOOD_ENOUGH = 1.04
 """The search stops once the cost is within this factor of the lower bound."""
@@ -45,6 +47,8 @@ def pack(problem: PackingProblem, counts: Floats, *, thorough: bool = True) -> l
     relaxed = relax(problem, counts, _TOLERANCE)
     target = relaxed.bound * _GOOD_ENOUGH if thorough and not relaxed.cut_short else np.inf
     bins = _pack_from_relaxation(problem, counts, relaxed, target)
+    if thorough:
+        bins = repacked(problem, bins, _positive_values(relaxed))
     if problem.cost(bins) > target and np.count_nonzero(counts) <= _MOST_KINDS_FOR_COLUMNS:
         bins = min(bins, _generate_columns(problem, counts, bins) or bins, key=problem.cost)
     return [Bin(int(offerings[each.offering]), each.kinds, each.counts) for each in bins]
@@ -144,20 +148,8 @@ def _greedy(problem: PackingProblem, left: Floats, value: Floats) -> list[Bin]:
 
 
 def _promising(problem: PackingProblem, left: Floats, value: Floats) -> Indexes:
-    """Return the offerings that can take any of the pods, best first.
-
-    They are ranked by an upper bound on the value that one bin can hold, divided by its price. The bound is
-    the smallest of the fractional knapsack bounds for each resource.
-    """
-    kinds = np.flatnonzero(left * value)
-    most = np.minimum(problem.most[:, kinds], left[kinds])
-    ceiling = most @ value[kinds]
-    for resource in range(problem.need.shape[1]):
-        need = np.maximum(problem.need[kinds, resource], 1e-9)
-        order = np.argsort(-value[kinds] / need, kind="stable")
-        amounts = most[:, order] * need[order]
-        available = problem.room[:, resource, None] + 1e-3 - (amounts.cumsum(axis=1) - amounts)
-        ceiling = np.minimum(ceiling, np.clip(available, 0, amounts) @ (value[kinds] / need)[order])
+    """Return the offerings that can take any of the pods, those that may hold most for their price first."""
+    ceiling = value_ceiling(problem, left, value)
     ranked = np.argsort(-ceiling / problem.price, kind="stable")
     return ranked[ceiling[ranked] > 0]
 

@@ -122,6 +122,23 @@ def copies(room: Floats, need: Floats) -> Floats:
     return fitting
 
 
+def value_ceiling(problem: PackingProblem, left: Floats, value: Floats) -> Floats:
+    """Return, for each offering, an upper bound on the value of the pods in `left` that one bin can hold.
+
+    It is the smallest of the fractional knapsack bounds for each resource.
+    """
+    kinds = np.flatnonzero(left * value)
+    most = np.minimum(problem.most[:, kinds], left[kinds])
+    ceiling: Floats = most @ value[kinds]
+    for resource in range(problem.need.shape[1]):
+        need = np.maximum(problem.need[kinds, resource], 1e-9)
+        order = np.argsort(-value[kinds] / need, kind="stable")
+        amounts = most[:, order] * need[order]
+        available = problem.room[:, resource, None] + 1e-3 - (amounts.cumsum(axis=1) - amounts)
+        ceiling = np.minimum(ceiling, np.clip(available, 0, amounts) @ (value[kinds] / need)[order])
+    return ceiling
+
+
 def fill(
     problem: PackingProblem,
     offerings: Indexes,
@@ -132,13 +149,13 @@ def fill(
 ) -> Floats:
     """Fill one bin of each offering greedily, and return the patterns. The bins are independent alternatives.
 
-    `left` is how many pods of each kind may be used, and `value` is what each is worth. A bin starts with its
-    row of `start`, if that is given.
+    `left` is how many pods of each kind may be used, in one row for all bins or in a row for each. `value` is
+    what each kind is worth. A bin starts with its row of `start`, if that is given.
 
     Each step adds the kind with the highest value in relation to the share of the remaining room that it
     takes. A `bulk` above zero favours large pods, which saves the small ones for the last gaps.
     """
-    patterns = np.zeros((len(offerings), len(left))) if start is None else start.copy()
+    patterns = np.zeros((len(offerings), len(value))) if start is None else start.copy()
     spare = np.minimum(problem.most[offerings] - patterns, left)
     if start is not None and problem.clashes:
         for row, kind in zip(*np.nonzero(start), strict=True):
@@ -173,7 +190,7 @@ def fill(
         if problem.clashes:
             for row, kind in enumerate(kinds[best].tolist()):
                 if kind in problem.clashes:
-                    barred = np.zeros(len(left), dtype=bool)
+                    barred = np.zeros(len(value), dtype=bool)
                     barred[problem.clashes[kind]] = True
                     spare[row, barred[kinds]] = 0
     return patterns

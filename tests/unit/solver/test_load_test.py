@@ -17,6 +17,10 @@ from tests.unit.solver.builders import ZONE, nodepool, requirement
 from tests.unit.solver.consolidating import input_for, pool_node
 
 
+def empty_cluster():
+    return views.cluster_of(nodepool("general", requirement(ZONE, "In", *fleets.ZONES)), *fleets.DAEMONSETS)
+
+
 def scale_up(cluster, catalog, pods, batch):
     """Launch nodes for the pods a batch at a time, bind the pods, and return the hourly cost."""
     cost = 0.0
@@ -48,9 +52,7 @@ def scale_down(cluster, rng, workload):
 def outcome(fleet, batch, budget):
     """Return the costs after scaling up and down, as shares of their lower bounds, and the pods moved."""
     rng, catalog = random.Random(0), fleets.catalog()
-    cluster = views.cluster_of(
-        nodepool("general", requirement(ZONE, "In", *fleets.ZONES)), *fleets.DAEMONSETS
-    )
+    cluster = empty_cluster()
     pods = [pod for each in fleet.workloads for pod in fleets.pods_of(each, each.up)]
     rng.shuffle(pods)
     cost = scale_up(cluster, catalog, pods, batch)
@@ -63,6 +65,12 @@ def outcome(fleet, batch, budget):
         moved += [pod.key for move in moves for pod in move.pods]
         given = after_moves(given, moves)
     return up, cost / fleets.lower_bound([replace(pod, node="") for pod in cluster.pods.values()]), moved
+
+
+def test_a_fleet_of_a_few_nodes_in_three_zones_is_packed_near_the_lower_bound():
+    pods = [pod for each in fleets.MIXED.workloads for pod in fleets.pods_of(each, each.down)]
+    cost = scale_up(empty_cluster(), fleets.catalog(), pods, len(pods))
+    assert cost <= 1.02 * fleets.lower_bound(pods)
 
 
 @pytest.mark.parametrize(("batch", "budget"), [(1000, 2), (200, 100)])

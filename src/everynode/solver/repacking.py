@@ -1,0 +1,101 @@
+"""Packs the pods of a packing's most wasteful bins again, with a beam search.
+
+A greedy packing ends in small bins, one or more for each zone, and each of those pays for its own daemons.
+That hardly matters among hundreds of bins, but it adds several percent to a packing of ten.
+
+The search adds one bin at a time. A partial packing's *waste* is its price less the value of its pods. Among
+those that have packed about the same value, only the few with the least waste are continued.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from everynode.solver.problem import Bin, Floats, PackingProblem, copies, fill, value_ceiling
+
+_LEAST_WASTE = 0.01
+"""There is no search unless the bins to repack waste more than this share of the whole packing's cost."""
+_MOST_BINS = 16
+_MOST_KINDS = 48
+_MOST_OFFERINGS = 24
+_STAGES = 24
+"""Partial packings are compared if they have packed the same number of these equal parts of the value."""
+_WIDTH = 6
+_PREFERENCES = (1.1, 3.0)
+"""Each bin is filled once for each of these factors on the value of pods that only some offerings allow."""
+
+
+class _Partial(NamedTuple):
+    """Some bins, and the pods that are not in them."""
+
+    waste: float
+    left: Floats
+    bins: tuple[tuple[int, Floats], ...]
+    """The offering and the pattern of each bin."""
+
+
+def repacked(problem: PackingProblem, bins: list[Bin], value: Floats) -> list[Bin]:
+    """Return bins that hold the same pods, and cost no more. `value` is what a pod of each kind is worth."""
+    by_use = sorted(bins, key=lambda each: value[each.kinds] @ each.counts / problem.price[each.offering])
+    counts, taken = np.zeros(len(value)), 0
+    for each in by_use[:_MOST_BINS]:
+        if np.count_nonzero(more := counts + each.pattern(len(value))) > _MOST_KINDS:
+            break
+        counts, taken = more, taken + 1
+    cost = problem.cost(by_use[:taken])
+    if cost - value @ counts <= _LEAST_WASTE * problem.cost(bins):
+        return bins
+    better = _search(problem, counts, value, cost)
+    return bins if better is None else [*reversed(by_use[taken:]), *better]
+
+
+def _search(problem: PackingProblem, counts: Floats, value: Floats, to_beat: float) -> list[Bin] | None:
+    """Return a packing of these pods that costs less than `to_beat`, or None if the search finds none."""
+    filler, total, best = _Filler(problem, value), float(value @ counts), None
+    most_waste = to_beat * (1 - 1e-9) - total
+    stages = defaultdict[int, list[_Partial]](list, {0: [_Partial(0, counts, ())]})
+    for stage in range(2 * _STAGES):
+        # Of the partial packings that leave the same pods, keep the one with the least waste.
+        worst_first = sorted(stages.pop(stage, ()), key=lambda each: -each.waste)
+        distinct = {each.left.tobytes(): each for each in worst_first if each.waste < most_waste}
+        beam = sorted(distinct.values(), key=lambda each: each.waste)[:_WIDTH]
+        for each in filler.with_one_more_bin(beam, most_waste) if beam else ():
+            if each.left.any():
+                stages[max(stage + 1, int(_STAGES * (1 - value @ each.left / total)))].append(each)
+            elif each.waste < most_waste:
+                best, most_waste = each, each.waste
+    loads = [Bin.of(*each) for each in best.bins] if best else []
+    return [problem.cheapest(load) or load for load in loads] or None
+
+
+class _Filler:
+    """Continues partial packings."""
+
+    def __init__(self, problem: PackingProblem, value: Floats) -> None:
+        self._problem, self._value = problem, value
+        allowed = problem.most > 0
+        self._confined = (~allowed & (copies(problem.room, problem.need) > 0)).any(axis=0)
+        # Confined kinds go first, and those that share their offerings, such as a zone's, go together.
+        self._order = np.lexsort((allowed[::-1].argmax(axis=0), ~self._confined))
+
+    def with_one_more_bin(self, beam: Sequence[_Partial], most_waste: float) -> Iterator[_Partial]:
+        """Yield each partial packing with each promising next bin, unless it would waste too much."""
+        problem, value = self._problem, self._value
+        choices = [(each, offering) for each in beam for offering in self._offerings_for(each.left)]
+        offerings = np.array([offering for _, offering in choices])
+        left = np.array([each.left for each, _ in choices])
+        for preference in _PREFERENCES if self._confined.any() else (1,):
+            patterns = fill(problem, offerings, left, np.where(self._confined, preference, 1) * value)
+            wastes = (problem.price[offerings] - patterns @ value).tolist()
+            for (each, offering), pattern, waste in zip(choices, patterns, wastes, strict=True):
+                if each.waste + waste < most_waste:
+                    yield _Partial(each.waste + waste, each.left - pattern, (*each.bins, (offering, pattern)))
+
+    def _offerings_for(self, left: Floats) -> list[int]:
+        """Return the most promising of the offerings that can take the first kind with pods left."""
+        problem, kind = self._problem, self._order[(left[self._order] > 0).argmax()]
+        ranked = np.argsort(-value_ceiling(problem, left, self._value) / problem.price, kind="stable")
+        best: list[int] = ranked[problem.most[ranked, kind] > 0][:_MOST_OFFERINGS].tolist()
+        return best
