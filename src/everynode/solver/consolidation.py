@@ -169,16 +169,18 @@ class _Search:
     ) -> Move | None:
         """Try sets of these nodes, and return the move with the highest score. `closed` nodes get no pods."""
         planner, best = self._planner, None
-        tried = {(frozenset[str](), False)}
+        tried = {(frozenset[str](), False, False)}
         enough = planner.effort + _EFFORT_FOR_A_BATCH
 
-        def attempt(names: Collection[str], *, thorough: bool = False) -> None:
+        def attempt(names: Collection[str], *, thorough: bool = False, evenly: bool = False) -> None:
             nonlocal best
             chosen = [each for each in nodes if each.name in names]
-            if (frozenset(names), thorough) in tried or len(_within(chosen, allowed)) < len(chosen):
+            if (case := (frozenset(names), thorough, evenly)) in tried or len(_within(chosen, allowed)) < len(
+                chosen
+            ):
                 return
-            tried.add((frozenset(names), thorough))
-            for move in planner.proposals(chosen, closed, thorough=thorough):
+            tried.add(case)
+            for move in planner.proposals(chosen, closed, thorough=thorough, evenly=evenly):
                 if (best is None or self._score(move) > self._score(best)) and planner.is_safe(move):
                     best = move
                     return
@@ -202,6 +204,8 @@ class _Search:
                 attempt(set(best.nodes if best else ()) ^ {toggled.name})
         if best and best.launches and planner.effort < enough + _EFFORT_FOR_A_BATCH / 10:
             attempt(best.nodes, thorough=True)
+            if best.launches and best.on_existing:
+                attempt(best.nodes, thorough=True, evenly=True)
         return best
 
     def _score(self, move: Move) -> float:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from everynode.model.quantities import CPU, MEMORY
 from everynode.placement.topology_filters import TopologyFilters
 from everynode.solver.groups import PodGroup
 from everynode.solver.plan_state import OpenNodes, PlannedNode, PlanState
@@ -74,6 +75,31 @@ def fit_existing(state: PlanState) -> None:
             if state.waiting[group]
         ]
         groups = [group for group in groups if group.has_topology] if any(on_existing) else []
+
+
+def fill_evenly(state: PlanState) -> None:
+    """Fill one node after another, each with the waiting pods that best match its remaining resources.
+
+    First fit can use up a node's CPU and leave its memory idle, or the reverse. The pods that are left then
+    need more of the new nodes. This ignores priority, so it suits only plans that must place every pod.
+    """
+    groups = list(state.waiting)
+    need = np.array([state.table.need[group] for group in groups])
+    left = np.array(list(state.waiting.values()), dtype=float)
+    priced = [name in (CPU, MEMORY) for name in state.table.resources]
+    size = need @ (priced / np.maximum(left @ need, 1))
+    nodes = state.open_nodes()
+    for place in np.flatnonzero(copies(nodes.free, need).any(axis=1)).tolist():
+        planned, wanted = nodes.nodes[place], left > 0
+        while wanted.any():
+            share = (need / np.maximum(planned.free, 0.5)).max(axis=1)
+            # As in `problem.fill`, this favours large pods a little, so that small ones close the gaps.
+            score = size * share**-0.75 * (wanted & (share <= 1))
+            if score[best := score.argmax()] <= 0:
+                break
+            taken = ExistingCapacity(state, groups[best], [planned]).take(1)
+            left[best] -= taken
+            wanted[best] = taken > 0 and left[best] > 0
 
 
 def enlarge_for(state: PlanState, group: PodGroup) -> bool:

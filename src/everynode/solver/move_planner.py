@@ -41,19 +41,22 @@ class MovePlanner:
         self._snapshot = closing(snapshot, {each.node.name for each in snapshot.nodes if each.launching})
 
     def proposals(
-        self, nodes: Sequence[Removable], closed: Collection[str], *, thorough: bool
+        self, nodes: Sequence[Removable], closed: Collection[str], *, thorough: bool, evenly: bool
     ) -> Iterator[Move]:
         """Yield moves that remove these nodes and save enough, cheapest first. `closed` nodes get no pods.
 
         With `any_order`, a tight packing seldom passes `is_safe`. So a second move follows that leaves the
         existing nodes alone, and puts all the pods on new capacity.
+        `thorough` and `evenly` are passed to `solve`.
         """
         names, cost = tuple(each.name for each in nodes), sum(each.price for each in nodes)
         snapshot = draining(self._snapshot, set(names))
         everything = {each.node.name for each in snapshot.nodes}
         for unused in (closed, everything) if self._any_order else (closed,):
-            solution = solve(closing(snapshot, unused), thorough=thorough, known_rows=self._known_rows)
-            self._count(snapshot, launching=bool(solution.launches))
+            solution = solve(
+                closing(snapshot, unused), thorough=thorough, evenly=evenly, known_rows=self._known_rows
+            )
+            self._count(snapshot, launching=bool(solution.launches), thorough=thorough)
             if unused is closed:
                 self.stuck.update(each.pod.node for each in solution.unplaced)
             launches = within_price(solution.launches, cost * (1 - self._min_saving))
@@ -88,10 +91,10 @@ class MovePlanner:
         """Plan later moves as if this one were under way."""
         self._set(bound(launched(draining(self._snapshot, move.nodes), move.on_existing, move.launches)))
 
-    def _count(self, snapshot: Snapshot, *, launching: bool = False) -> None:
+    def _count(self, snapshot: Snapshot, *, launching: bool = False, thorough: bool = False) -> None:
         """Add the effort of one run of the solver on this snapshot."""
         kinds = len({(pod.requirements, pod.has_volumes and pod.key) for pod in snapshot.pods})
         offerings = max((len(each.equivalents) for each in self._known_rows.values()), default=0)
         self.effort += 2 + self._cluster_pods / 300 + kinds / 3 + offerings / 200
         if launching:
-            self.effort += 10 + 2 * kinds
+            self.effort += (150 if thorough else 10) + 2 * kinds

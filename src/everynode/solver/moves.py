@@ -38,14 +38,6 @@ class Move:
         """The hourly price of the replacements, if each gets its first choice of instance type."""
         return sum(launch.offering.type.price for launch in self.launches)
 
-    @property
-    def dearest_cost(self) -> float:
-        """The hourly price of the replacements, if each gets the dearest type that it may launch."""
-        return sum(
-            max(each.type.price for each in (launch.offering, *launch.alternatives))
-            for launch in self.launches
-        )
-
 
 @dataclass(frozen=True, slots=True)
 class ConsolidationResult:

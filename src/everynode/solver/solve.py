@@ -20,7 +20,7 @@ from everynode.model.pods import Pod
 from everynode.model.quantities import CPU, MEMORY
 from everynode.solver.bound import lower_bound
 from everynode.solver.compatible_offerings import compatible_offerings
-from everynode.solver.fit_existing import ExistingCapacity, enlarge_for, fit_existing
+from everynode.solver.fit_existing import ExistingCapacity, enlarge_for, fill_evenly, fit_existing
 from everynode.solver.groups import PodGroup, groups_of
 from everynode.solver.launches import choose_offerings
 from everynode.solver.new_nodes import open_new_nodes
@@ -43,17 +43,21 @@ def solve(
     *,
     with_bound: bool = False,
     thorough: bool = True,
+    evenly: bool = False,
     known_rows: KnownRows | None = None,
 ) -> Solution:
     """Return where each of the snapshot's pods goes. `with_bound` also computes a lower bound on the cost.
 
-    Without `thorough`, the first valid packing is taken, which can cost a few percent more.
+    Without `thorough`, the first valid packing is taken, which can cost a few percent more. With `evenly`,
+    the existing nodes are filled by `fill_evenly` before first fit places what is left.
     """
     groups = groups_of(snapshot)
     table = OfferingTable(snapshot, groups, known_rows=known_rows)
     state = PlanState(snapshot, table, sorted(groups, key=lambda group: _placement_order(table, group)))
     unplaceable = [*snapshot.unplaceable, *withdraw_conflicting(state)]
     kept = _place_nominated(snapshot, state)
+    if evenly and state.left():
+        fill_evenly(state)
     fit_existing(state)
     state.commit()
 

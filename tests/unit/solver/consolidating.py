@@ -49,6 +49,11 @@ def consolidated(*given, **options):
     return consolidate(input_for(views.cluster_of(*given), **options))
 
 
+def highest_cost(move):
+    """Return the hourly price of a move's replacements, if each gets its most expensive instance type."""
+    return sum(max(each.type.price for each in (one.offering, *one.alternatives)) for one in move.launches)
+
+
 def summary(result):
     """Return, for each move, the nodes that it removes and the types that it launches."""
     return [

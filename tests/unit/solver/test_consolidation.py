@@ -17,7 +17,14 @@ from tests.unit.solver.builders import (
     requirement,
     spread,
 )
-from tests.unit.solver.consolidating import consolidated, input_for, pool_node, replicas, summary
+from tests.unit.solver.consolidating import (
+    consolidated,
+    highest_cost,
+    input_for,
+    pool_node,
+    replicas,
+    summary,
+)
 from tests.unit.solver.solving import POOL
 
 KEEP = {"karpenter.sh/do-not-disrupt": "true"}
@@ -107,6 +114,14 @@ def test_moves(cluster, want):
     assert summary(consolidated(POOL, *cluster)) == want
 
 
+def test_the_room_on_a_node_that_stays_is_filled_with_pods_that_match_it():
+    """First fit would use up that node's CPUs with the larger pods, and leave its memory idle."""
+    staying = filled("n2", "m4", 1, app="other", memory="1Gi")
+    moving = *filled("n1", "c32", 1, cpu="3", memory="3Gi"), *replicas("cache", "n1", 3, memory="5Gi")
+    (move,) = consolidated(POOL, *staying, *moving, candidates=["n1"]).moves
+    assert ([pod.labels["app"] for pod in move.on_existing["n2"]], move.cost_after) == (["cache"] * 3, 0.2)
+
+
 BLOCKED = {
     "the node is marked": (
         [pool_node("n1", "c16", annotations=KEEP)],
@@ -187,7 +202,7 @@ def test_a_move_must_save_the_stated_share(price, want):
 def test_a_replacement_may_not_fall_back_to_a_type_that_saves_too_little():
     (move,) = consolidated(POOL, *filled("n1", "c8", 1)).moves
     assert [each.type.name for each in move.launches[0].alternatives] == ["c4", "m4"]
-    assert (move.cost_before, move.cost_after, move.dearest_cost) == (0.40, 0.10, 0.25)
+    assert (move.cost_before, move.cost_after, highest_cost(move)) == (0.40, 0.10, 0.25)
 
 
 @pytest.mark.parametrize(("price", "want"), [(0.99, []), (0.9, [(["n1"], ["cheap"])])])

@@ -21,7 +21,7 @@ from everynode.solver.solve import solve
 from tests.support import objects, views
 from tests.unit.solver import worlds
 from tests.unit.solver.builders import HOSTNAME, ZONE
-from tests.unit.solver.consolidating import FOLLOWING, input_for, pool_node
+from tests.unit.solver.consolidating import FOLLOWING, highest_cost, input_for, pool_node
 
 MOST_NODES = 5
 ORDERS = 10
@@ -146,7 +146,7 @@ def run_to_the_end(seed, following, *, remember):
         assert max(removed.values()) <= budget
         for move in moves:
             cost, price = model.cost(), sum(model.nodes[name].type.price for name in move.nodes)
-            assert move.dearest_cost <= price * (1 - MIN_SAVING) + 1e-9
+            assert highest_cost(move) <= price * (1 - MIN_SAVING) + 1e-9
             assert not received & {name for name in move.nodes if model.nodes[name].pods}
             destinations = carry_out(model, rng, move, following)
             assert model.cost() <= cost - price * MIN_SAVING + 1e-9
