@@ -106,7 +106,7 @@ components:
       persistentvolumeclaims: [patch]
       persistentvolumes: [patch]
   provisioner:
-    watches: [room, filters, budgets, claims]
+    watches: [room, filters, budgets, claims, replicasets, quotas]
     writes:
       nodes: [patch, delete]
       pods: [delete]

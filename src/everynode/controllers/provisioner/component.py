@@ -8,6 +8,7 @@ from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.default_types import default_types
 from everynode.controllers.provisioner.core.disruption.context import DisruptionRules
 from everynode.controllers.provisioner.core.disruption.queue import DisruptionQueue
+from everynode.controllers.provisioner.core.expected_pods import EXPECTED_POD_KINDS
 from everynode.controllers.provisioner.core.karpenter_detection import is_held_by_karpenter
 from everynode.controllers.provisioner.core.pools import plan_pool_update
 from everynode.controllers.provisioner.core.provisioning import Provisioning
@@ -55,7 +56,7 @@ class Provisioner(Component):
         NODE_CLAIM,
         KARPENTER_LEASE,
     )
-    optional_kinds = (DEVICE_CLASS,)
+    optional_kinds = (DEVICE_CLASS, *EXPECTED_POD_KINDS)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

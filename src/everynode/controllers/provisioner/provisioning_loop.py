@@ -8,7 +8,12 @@ from functools import partial
 
 from everynode.controllers.provisioner.core.batcher import Batcher
 from everynode.controllers.provisioner.core.cluster_state import ClusterState, is_waiting
-from everynode.controllers.provisioner.core.provisioning import Provisioning, SolverInput, build_input
+from everynode.controllers.provisioner.core.provisioning import (
+    Provisioning,
+    SolverInput,
+    build_input,
+    solve_input,
+)
 from everynode.controllers.provisioner.core.solver_input import CloudState
 from everynode.controllers.provisioner.metrics import ProvisionerMetrics
 from everynode.controllers.provisioner.pass_runner import PassRunner
@@ -22,7 +27,6 @@ from everynode.model.times import Instant
 from everynode.reconcile.actions import Result
 from everynode.runtime.component import Context
 from everynode.solver.solution import Solution
-from everynode.solver.solve import solve
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +108,7 @@ class ProvisioningLoop:
         if solver_input is None:
             return None
         with self._metrics.solving.time():
-            return solver_input, solve(solver_input.snapshot)
+            return solver_input, solve_input(solver_input)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         if (old is not None and is_waiting(old)) != (new is not None and is_waiting(new)):

@@ -8,7 +8,7 @@ from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.disruption.context import DisruptionRules
 from everynode.controllers.provisioner.core.disruption.queue import DisruptionQueue
 from everynode.controllers.provisioner.core.lifecycle import Lifecycle
-from everynode.controllers.provisioner.core.provisioning import Provisioning, build_input
+from everynode.controllers.provisioner.core.provisioning import Provisioning, build_input, solve_input
 from everynode.controllers.provisioner.core.solver_input import CloudState
 from everynode.controllers.provisioner.core.unavailable_offerings import UnavailableOfferings
 from everynode.files.catalog import load_catalog
@@ -18,7 +18,6 @@ from everynode.model.times import format_instant
 from everynode.placement.reservation_cache import ReservationCache
 from everynode.placement.scope import Scope
 from everynode.reconcile.actions import Create, Delete, Outcome, Plan, Result
-from everynode.solver.solve import solve
 from tests.live.controllers.provisioner.steps import CATALOG, pool
 from tests.simulation.world import merged
 from tests.support import objects
@@ -129,7 +128,7 @@ class Scene:
         if solver_input is None:
             self.provisioning.record_idle()
             return []
-        return self.provisioning.apply_solution(solver_input, solve(solver_input.snapshot), now)
+        return self.provisioning.apply_solution(solver_input, solve_input(solver_input), now)
 
     def round(self, now=T0):
         """Run a provisioning pass, store what it writes, and return the new claims."""

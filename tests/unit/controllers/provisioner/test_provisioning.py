@@ -4,7 +4,7 @@ from everynode.controllers.provisioner.core.batcher import Batcher
 from everynode.controllers.provisioner.core.launch_delay import LAUNCH_DELAY
 from everynode.model.fingerprints import fingerprint
 from everynode.model.karpenter import CAPACITY_TYPE, NODE_CLAIM
-from everynode.model.nodes import INSTANCE_TYPE
+from everynode.model.nodes import INSTANCE_TYPE, ZONE
 from everynode.model.pods import POD
 from everynode.reconcile.actions import Outcome, Result
 from tests.support import objects
@@ -20,6 +20,7 @@ from tests.unit.controllers.provisioner.scenes import (
     waiting,
     workload,
 )
+from tests.unit.solver.builders import spread
 
 LOGS = objects.daemonset("logs", cpu="200m", memory="100Mi")
 
@@ -104,6 +105,17 @@ def test_launches_wait_for_the_scheduler_but_not_for_ever(busy):
     assert types(scene.round(T0 + LAUNCH_DELAY)) == ["medium"]
     scene.put(waiting("larger", cpu="7"))
     assert types(scene.round(T0 + LAUNCH_DELAY + 1)) == ([] if busy else ["large"])
+
+
+def test_launches_do_not_wait_for_a_pod_whose_spread_needs_them_first():
+    zones = {"key": ZONE, "operator": "In", "values": ["a", "b"]}
+    rule = {"labels": {"app": "web"}, "cpu": "100m", "topologySpreadConstraints": [spread("web", ZONE)]}
+    full = node("full", labels={ZONE: "b"}, cpu="10m")
+    pods = [waiting(f"web-{n}", **rule) for n in range(4)]
+    running = workload("first", cpu="100m")
+    general = pool(template={"spec": {"requirements": [zones]}})
+    [new] = Scene(general, *member(labels={ZONE: "a"}), full, running, *pods).round()
+    assert new["metadata"]["labels"][ZONE] == "b"
 
 
 def test_a_wrong_figure_is_corrected_in_the_very_next_round():

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from everynode.controllers.provisioner.core.claims import claim_name, create_claim
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
+from everynode.controllers.provisioner.core.expected_pods import expected_pods
 from everynode.controllers.provisioner.core.launch_backoff import LaunchBackoff
 from everynode.controllers.provisioner.core.launch_delay import LaunchDelay
 from everynode.controllers.provisioner.core.nominations import by_fingerprint, nominate
@@ -24,6 +25,7 @@ from everynode.model.times import Instant, format_instant
 from everynode.reconcile.actions import Create, EventSpec, Outcome, Plan, Result
 from everynode.solver.snapshot import Snapshot
 from everynode.solver.solution import Launch, Solution
+from everynode.solver.solve import solve
 
 _MOST_POD_EVENTS = 100
 """The most Events on pods in one pass. The other pods get theirs in later passes."""
@@ -34,6 +36,8 @@ class SolverInput:
     """The solver's snapshot for one pass, with what is needed to act on its solution."""
 
     snapshot: Snapshot
+    with_expected: Snapshot | None
+    """The same with the pods that ReplicaSets are about to create, or None if there are none."""
     nominated: frozenset[str]
     """The UIDs of the pods that already have a NodeClaim."""
     capped: Sequence[tuple[Pod, str]]
@@ -61,14 +65,39 @@ def build_input(state: ClusterState, cloud: CloudState, now: Instant) -> SolverI
         for pod in pods
         if pod.uid not in uids and (why := _backoff_reason(backoff, pod, now))
     }
-    snapshot = snapshot_for(state, cloud, [pod for pod in pods if pod.uid not in capped], nominations, now)
-    return SolverInput(snapshot, uids, list(capped.values()), in_commands, cloud.claims_without_capacity)
+    pods = [pod for pod in pods if pod.uid not in capped]
+    coming = expected_pods(state.cluster, [pod for pod in pods if not pod.node])
+    expected = [pod for pod in coming if not _backoff_reason(backoff, pod, now)]
+    all_pods = [*pods, *expected]
+    return SolverInput(
+        snapshot_for(state, cloud, pods, nominations, now),
+        snapshot_for(state, cloud, all_pods, nominate(state, all_pods, now), now) if expected else None,
+        uids,
+        list(capped.values()),
+        in_commands,
+        cloud.claims_without_capacity,
+    )
+
+
+def solve_input(solver_input: SolverInput) -> Solution:
+    """Return where the pods go. If they need new nodes, those are packed together with the expected pods.
+
+    The expected pods are left out if they would take a real pod's place, as they can at a pool's limit.
+    """
+    solution = solve(solver_input.snapshot, thorough=solver_input.with_expected is None)
+    if solver_input.with_expected is None or not solution.launches:
+        return solution
+    wider = solve(solver_input.with_expected)
+    placed = {pod.uid for pod in solver_input.snapshot.pods} - {each.pod.uid for each in solution.unplaced}
+    if any(each.pod.uid in placed for each in wider.unplaced):
+        return solution
+    return Solution(wider.launches, solution.on_existing, solution.unplaced, solution.lower_bound)
 
 
 class Provisioning:
     """Turns the solver's solutions into NodeClaims, against the live cache.
 
-    A pass calls `creates.resends`, `build_input`, the solver, `apply_solution` and `record_outcomes`.
+    A pass calls `creates.resends`, `build_input`, `solve_input`, `apply_solution` and `record_outcomes`.
     """
 
     def __init__(self, state: ClusterState) -> None:
@@ -91,8 +120,7 @@ class Provisioning:
     def apply_solution(self, solver_input: SolverInput, solution: Solution, now: Instant) -> list[Plan]:
         """Return independent plans for the Events and the launches."""
         self.unplaced, self.capped = len(solution.unplaced), len(solver_input.capped)
-        placeable = (pod for pod in self._placed_on_initialized_nodes(solution) if not pod.node)
-        postponed = self._launch_delay.should_wait(placeable, now)
+        postponed = self._launch_delay.should_wait(self._placeable(solution), now)
         plans = [] if postponed else self._launch_plans(solver_input, solution, now)
         return [Plan(events=list(self._pod_events(solver_input, solution))), *plans]
 
@@ -115,17 +143,24 @@ class Provisioning:
         current = self._state.cluster.pods.get(pod.key)
         return current is None or not current.active or current.node != pod.node
 
-    def _placed_on_initialized_nodes(self, solution: Solution) -> Iterator[Pod]:
+    def _placeable(self, solution: Solution) -> list[Pod]:
+        """Return the pending pods that a scheduler can bind without waiting for a new node.
+
+        A pod with topology spread may fit on a working node only once its siblings are on new ones.
+        """
+        on_working, on_new = list[Pod](), [pod for launch in solution.launches for pod in launch.pods]
         for name, pods in solution.on_existing.items():
             node = self._state.cluster.nodes.get(name)
-            if node is not None and self._state.is_initialized(node):
-                yield from pods
+            (on_working if node is not None and self._state.is_initialized(node) else on_new).extend(pods)
+        waiting = {fingerprint(pod) for pod in on_new if pod.requirements.spread}
+        return [pod for pod in on_working if not pod.node and fingerprint(pod) not in waiting]
 
     def _launch_plans(self, solver_input: SolverInput, solution: Solution, now: Instant) -> list[Plan]:
         """Return a plan for each pool, with the launches that at least one of their pods still needs."""
         state = self._state
         backoff = LaunchBackoff(state, solver_input.pods, solver_input.claims_without_capacity, now)
         claims_starting = any(state.is_starting(claim, now) for claim in state.claims.values())
+        real = {pod.uid for pod in solver_input.snapshot.pods}
 
         def needs_launch(pod: Pod) -> bool:
             # Do not launch again for a pod that has a NodeClaim while claims are still starting: if another
@@ -135,7 +170,7 @@ class Provisioning:
                 has_claim
                 or pod.node in solver_input.in_commands
                 or _backoff_reason(backoff, pod, now)
-                or self._has_changed(pod)
+                or (pod.uid in real and self._has_changed(pod))
             )
 
         by_pool = defaultdict(list)
@@ -160,6 +195,7 @@ class Provisioning:
         creates = [create_claim(pool, launch) for launch in launches]
         self.creates.expect(creates, now)
         claims = {fingerprint(pod): claim_name(pool, launch) for launch in launches for pod in launch.pods}
+        claims = {key: name for key, name in claims.items() if key in groups}  # Not those only expected.
         observations = replace(
             observe(state, pool, now), attempts=backoff.attempts_after(pool, claims, groups)
         )

@@ -11,8 +11,10 @@ from everynode.controllers.provisioner.core.disruption.candidates import (
 from everynode.controllers.provisioner.core.disruption.commands import Proposal, current_backoff
 from everynode.controllers.provisioner.core.disruption.context import PassContext
 from everynode.controllers.provisioner.core.disruption.search import LastSearch, Search
+from everynode.controllers.provisioner.core.expected_pods import AWAITED_FOR, growing_replicasets
 from everynode.controllers.provisioner.core.removals import RemovalReason
 from everynode.controllers.provisioner.core.solver_input import pods_to_move
+from everynode.model.karpenter import INITIALIZED
 from everynode.model.nodes import NODE
 from everynode.model.planned_moves import moves_of
 from everynode.model.times import Instant
@@ -78,11 +80,13 @@ class CommandSelector:
         unplanned = context.not_nominated([each.node.name for each, _ in due])
         # A command's destinations stay until its nodes have gone, because a StatefulSet's pod comes late.
         destinations = {name for claim in self._state.leaving_claims() for name in moves_of(claim)}
+        growing = any(growing_replicasets(self._state.cluster))
         for candidate, why in due:
             pool, claim, node = candidate
             budget = context.budgets[pool.name]
             if (
                 node.name in unplanned
+                and (not growing or context.has_come((claim.reached(INITIALIZED) or 0) + AWAITED_FOR))
                 and destinations.isdisjoint((node.name, claim.name))
                 and budget.allows_command(RemovalReason.EMPTY.in_budgets, [node.name])
                 and not self._rules.objection_to_start(RemovalReason.EMPTY, candidate)
