@@ -1,4 +1,4 @@
-"""Plans disruption passes, and keeps what one pass tells the next."""
+"""Plans disruption passes, and keeps the state that carries over from one pass to the next."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ from everynode.reconcile.expectations import Write
 
 @dataclass(frozen=True, slots=True)
 class PassMemory:
-    """What a pass found out that only saves the next one work, so that it need not be stored."""
+    """Results that save the next pass some work. Losing them is harmless, so they are not stored."""
 
     blocked_at: BlockedAt = field(default_factory=dict)
     last_search: LastSearch = field(default_factory=LastSearch)
@@ -63,7 +63,7 @@ def plan_pass(context: PassContext, memory: PassMemory) -> PassResult:
     # Two patches of one claim would conflict, and a node that is chosen for removal needs no cool-down.
     chosen = {each.claim.name for proposal in proposals for each, _ in proposal.nodes}
     writes += [patch for name, patch in cool_downs.unstored.items() if name not in chosen]
-    # Only the search can tell which of the settled nodes are under-used.
+    # This list has every node that could be consolidated, under-used or not, so leave it out of `waiting`.
     del due[RemovalReason.UNDERUTILIZED]
     return PassResult(
         writes,
@@ -99,12 +99,15 @@ class DisruptionQueue:
         """As in the latest `PassResult`."""
 
     def start_term(self) -> None:
-        """Forget the last term's writes, because another leader may have used the budgets since."""
+        """Forget pending writes on becoming the leader, since another may have used the budgets meanwhile."""
         self._writes.forget()
         self._activity.start_term()
 
     def pending_writes(self, now: Instant) -> Plan | None:
-        """Return None if a pass may run. Until the watches show our writes, it would spend a budget twice."""
+        """Return None if no write is pending, or else a plan that resends those with an unknown result.
+
+        No pass may run until the watches show our writes, or it could spend a budget twice.
+        """
         return self._creates.resends(now) or self._writes.resends(now)
 
     def planner(self, cloud: CloudState, now: Instant) -> Callable[[ClusterState], PassResult]:

@@ -30,16 +30,16 @@ RETRY_AFTER = 60.0
 MOST_NODES = 20
 """The most nodes in one command. If one replacement fails, the whole command is cancelled."""
 SEARCH_EVERY, SEARCH_AT_LEAST_EVERY = 10.0, 3600.0
-"""The seconds between searches for consolidation, if the cluster has changed and if it seems unchanged."""
+"""The seconds between searches for consolidation: the first after a change, the second without one."""
 _LONGEST_WAIT_FOR_DRAIN = 300.0
-"""Consolidation waits for earlier moves to end, but not for a drain that is stuck."""
+"""The most seconds that consolidation waits for an earlier drain, which may be stuck."""
 LONGEST_WAIT_FOR_QUIET = 60.0
-"""Consolidation waits for workloads to stop coming and going, but a busy cluster never stops."""
+"""The most seconds that consolidation waits for pods to stop arriving and leaving."""
 
 Due = Sequence[tuple[Candidate, str]]
 """The candidates to which a reason applies, oldest first, each with a phrase that says why."""
 BlockedAt = Mapping[tuple[str, RemovalReason], Instant]
-"""When each node last could not be replaced, for each reason. Another reason may still succeed."""
+"""When each node's replacement was last found to be impossible, by node name and removal reason."""
 
 
 class CommandSelector:
@@ -78,7 +78,8 @@ class CommandSelector:
             return []
         context, proposals = self._context, []
         unplanned = context.not_nominated([each.node.name for each, _ in due])
-        # A command's destinations stay until its nodes have gone, because a StatefulSet's pod comes late.
+        # Keep the nodes that a command moves pods to until its old nodes have gone. A StatefulSet creates its
+        # new pod only after the old one has terminated.
         destinations = {name for claim in self._state.leaving_claims() for name in moves_of(claim)}
         growing = any(growing_replicasets(self._state.cluster))
         for candidate, why in due:
@@ -104,7 +105,8 @@ class CommandSelector:
         unusable = self._unusable_destinations()
         due_later = self._context.not_nominated([each.node.name for each, _ in due])
         while True:
-            # A pod that goes to a node which is replaced later moves twice, so that is the second choice.
+            # First avoid the nodes that will be replaced later, because a pod that went there would move
+            # twice.
             result = self._simulate(reason, batch, unusable | due_later)
             if isinstance(result, Unplaced) and len(due) > len(batch):
                 result = self._simulate(reason, batch, unusable)
@@ -222,7 +224,7 @@ class CommandSelector:
         return Search(given, inputs, frozenset(claim.uid for claim in self._state.claims.values()))
 
     def _pods_are_moving(self) -> bool:
-        """Return whether a command's pods are still on their way, so that the free room is uncertain."""
+        """Return whether an earlier command is still moving pods, which makes the free room uncertain."""
         return any(
             claim.deleted is None or not self._context.has_come(claim.deleted + _LONGEST_WAIT_FOR_DRAIN)
             for claim in self._state.leaving_claims()
