@@ -81,20 +81,34 @@ _decode_tolerations = msgspec.json.Decoder(tuple[Toleration, ...] | None).decode
 
 def requirements_of(spec: PodSpec, claimed_resources: tuple[str, ...] = ()) -> PodRequirements:
     """Return the interned requirements of a pod spec. `claimed_resources` come from the pod's status."""
-    disks = [disk for volume in spec.volumes for disk in volume.disks()]
-    fingerprint = _fingerprint((disks, astuple(spec)[3:], claimed_resources))
+    fingerprint = _fingerprint((shared_fields(spec), claimed_resources))
     requirements = _interned.get(fingerprint)
     if requirements is None:
-        requirements = _interned[fingerprint] = _build(spec, tuple(disks), claimed_resources)
+        requirements = _interned[fingerprint] = _build(spec, claimed_resources)
     return requirements
 
 
-def _build(spec: PodSpec, disks: tuple[Disk, ...], claimed_resources: tuple[str, ...]) -> PodRequirements:
+def shared_fields(spec: PodSpec) -> tuple[object, ...]:
+    """Return the values of a spec that its requirements depend on. Replicas have equal ones."""
+    return _disks(spec), astuple(spec)[3:]
+
+
+def _disks(spec: PodSpec) -> tuple[Disk, ...]:
+    disks: tuple[Disk, ...] = ()
+    for volume in spec.volumes:
+        disks += volume.disks()
+    return disks
+
+
+def _build(spec: PodSpec, claimed_resources: tuple[str, ...]) -> PodRequirements:
+    requests = effective_requests(spec)
+    containers = (*spec.init_containers, *spec.containers)
+    needs_defaults = any(_ASSUMED_FOR_SCORING.keys() - each.resources.requests.keys() for each in containers)
     return PodRequirements(
-        requests=effective_requests(spec),
-        scored_requests=effective_requests(spec, _ASSUMED_FOR_SCORING),
+        requests=requests,
+        scored_requests=effective_requests(spec, _ASSUMED_FOR_SCORING) if needs_defaults else requests,
         ports=host_ports(spec),
-        disks=disks,
+        disks=_disks(spec),
         node_selector=spec.node_selector,
         node_affinity=spec.affinity.node_affinity.required,
         preferred_nodes=spec.affinity.node_affinity.preferred,
@@ -108,7 +122,7 @@ def _build(spec: PodSpec, disks: tuple[Disk, ...], claimed_resources: tuple[str,
         scheduler_name=spec.scheduler_name,
         gates=tuple(gate.name for gate in spec.scheduling_gates),
         resource_claims=tuple(claim.name for claim in spec.resource_claims),
-        images=tuple(container.image for container in (*spec.init_containers, *spec.containers)),
+        images=tuple(container.image for container in containers),
         host_network=spec.host_network,
         service_account=spec.service_account_name or "default",
         runs_to_completion=spec.restart_policy in ("Never", "OnFailure"),

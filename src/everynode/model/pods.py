@@ -1,6 +1,7 @@
 """Pods. A cluster can have 150,000, so the values that pods have in common are stored only once."""
 
-from datetime import datetime
+from functools import lru_cache
+from operator import attrgetter
 
 import msgspec
 from msgspec.structs import replace
@@ -15,21 +16,28 @@ from everynode.model.container_statuses import (
     startup_of,
 )
 from everynode.model.interning import shared, shared_labels
-from everynode.model.pod_requirements import PodRequirements, requirements_of
-from everynode.model.podspec import Container, PodSpec, ResourceRequirements
-from everynode.model.quantities import Quantity, format_resources, larger, parse_resources
+from everynode.model.pod_outline import (
+    SpecOutline,
+    controller_from,
+    decode_in_full,
+    decode_outline,
+    decode_strings,
+    labels_from,
+    shared_spec,
+)
+from everynode.model.pod_requirements import PodRequirements
 from everynode.model.records import (
     NO_LABELS,
     ApiCondition,
-    ApiMeta,
-    ApiStruct,
     Condition,
+    Encoded,
     Kind,
+    Labels,
     Object,
-    reader,
 )
 from everynode.model.times import Instant, instant
 
+_TERMINAL_PHASES = ("Succeeded", "Failed")
 _MIRROR = "kubernetes.io/config.mirror"
 _KEPT_ANNOTATIONS = (
     _MIRROR,
@@ -52,7 +60,7 @@ class Pod(Object, frozen=True, kw_only=True):
 
     That affinity is left out of `requirements`, so that all the pods of a DaemonSet share one object.
     """
-    claims: tuple[str, ...]
+    claims: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims, those of ephemeral volumes included."""
     has_local_storage: bool
     grace_period: int
@@ -70,9 +78,9 @@ class Pod(Object, frozen=True, kw_only=True):
     """The DisruptionTarget condition, if it is True."""
     nominated_node: str
     started: Instant | None
-    restarts: int
+    restarts: int = 0
     """The highest restart count among its containers."""
-    container_failure: ContainerFailure | None
+    container_failure: ContainerFailure | None = None
     ephemeral_claims: tuple[str, ...] = ()
     """The `claims` of its generic ephemeral volumes, which the pod must own."""
     unready_since: Instant | None = None
@@ -93,12 +101,12 @@ class Pod(Object, frozen=True, kw_only=True):
 
     @property
     def terminal(self) -> bool:
-        return self.phase in ("Succeeded", "Failed")
+        return self.phase in _TERMINAL_PHASES
 
     @property
     def active(self) -> bool:
         """Whether the pod is neither terminating nor finished."""
-        return self.deleted is None and not self.terminal
+        return self.deleted is None and self.phase not in _TERMINAL_PHASES
 
     @property
     def ready(self) -> bool:
@@ -151,36 +159,19 @@ class Pod(Object, frozen=True, kw_only=True):
         return when is not None and when <= now
 
 
-class _RequestMapping(ApiStruct, frozen=True):
-    resource_name: str = ""
+_restart_count = attrgetter("restart_count")
 
 
-class _ExtendedResourceClaim(ApiStruct, frozen=True):
-    request_mappings: tuple[_RequestMapping, ...] = ()
+# This cache is small because annotations can be large, and some network plugins give each pod its own.
+@lru_cache(maxsize=64)
+def _kept_annotations(encoded: bytes) -> Labels:
+    """Return those of the annotations in this JSON that `Pod` keeps."""
+    annotations = decode_strings(encoded) or NO_LABELS
+    kept = [item for item in annotations.items() if item[0].startswith(_KEPT_ANNOTATIONS)]
+    return shared_labels(tuple(kept)) if kept else NO_LABELS
 
 
-class _Status(ApiStruct, frozen=True):
-    phase: str = "Pending"
-    reason: str = ""
-    message: str = ""
-    nominated_node_name: str = ""
-    start_time: datetime | None = None
-    conditions: tuple[ApiCondition, ...] = ()
-    container_statuses: tuple[ContainerStatus, ...] = ()
-    init_container_statuses: tuple[ContainerStatus, ...] = ()
-    extended_resource_claim_status: _ExtendedResourceClaim | None = None
-    # A newer kubelet reports these two for every pod. They are decoded only for one with pod-level requests.
-    resources: msgspec.Raw = msgspec.Raw(b"null")
-    allocated_resources: msgspec.Raw = msgspec.Raw(b"null")
-
-
-class _Pod(ApiStruct, frozen=True):
-    metadata: ApiMeta = ApiMeta()
-    spec: PodSpec = PodSpec()
-    status: _Status = _Status()
-
-
-def _without_pin(spec: PodSpec) -> tuple[PodSpec, str]:
+def _without_pin(spec: SpecOutline) -> tuple[SpecOutline, str]:
     """If the node affinity selects one node by name, return the spec without it, and that name."""
     nodes = spec.affinity.node_affinity
     if nodes.required is None or len(nodes.required.node_selector_terms) != 1:
@@ -195,67 +186,6 @@ def _without_pin(spec: PodSpec) -> tuple[PodSpec, str]:
     return replace(spec, affinity=affinity), pin.values[0]
 
 
-def _is_resizing(container: Container, status: ContainerStatus | None) -> bool:
-    """Return whether the kubelet reports other requests for a container than its spec has."""
-    wanted = container.resources.requests
-    return status is not None and not (
-        status.resources.requests == wanted == (status.allocated_resources or wanted)
-    )
-
-
-def _requests_during_resize(
-    wanted: dict[str, Quantity],
-    actual: dict[str, Quantity],
-    allocated: dict[str, Quantity] | None,
-    infeasible: bool,
-) -> dict[str, Quantity]:
-    """Return the requests that the scheduler counts during an in-place resize.
-
-    They are the largest of the desired, actual and allocated requests. The desired ones do not count if the
-    kubelet has called the resize infeasible.
-    """
-    amounts = larger(parse_resources(actual), parse_resources(allocated or {}))
-    return {**format_resources(amounts if infeasible else larger(amounts, parse_resources(wanted)))}
-
-
-def _with_resized_pod(spec: PodSpec, status: _Status, infeasible: bool) -> PodSpec:
-    """Return the spec with the pod-level requests that count while they are being resized."""
-    actual = msgspec.json.decode(status.resources, type=ResourceRequirements | None)
-    if actual is None:
-        return spec
-    allocated = msgspec.json.decode(status.allocated_resources, type=dict[str, Quantity] | None)
-    requests = _requests_during_resize(spec.resources.requests, actual.requests, allocated, infeasible)
-    return replace(spec, resources=replace(spec.resources, requests=requests))
-
-
-def _with_resized_containers(
-    spec: PodSpec, statuses: tuple[ContainerStatus, ...], infeasible: bool
-) -> PodSpec:
-    """Return the spec with the container requests that count while they are being resized."""
-    reported = {status.name: status for status in statuses if status.resources.requests}
-    # Few pods are being resized, and copying the spec of each of the others would slow down every list.
-    for container in spec.containers + spec.init_containers:
-        if _is_resizing(container, reported.get(container.name)):
-            break
-    else:
-        return spec
-
-    def resized(container: Container) -> Container:
-        status, wanted = reported.get(container.name), container.resources.requests
-        if status is None or not _is_resizing(container, status):
-            return container
-        requests = _requests_during_resize(
-            wanted, status.resources.requests, status.allocated_resources, infeasible
-        )
-        return replace(container, resources=ResourceRequirements(requests))
-
-    return replace(
-        spec,
-        containers=tuple(map(resized, spec.containers)),
-        init_containers=tuple(resized(c) if c.is_sidecar else c for c in spec.init_containers),
-    )
-
-
 def _last_reported(conditions: tuple[ApiCondition, ...], statuses: tuple[ContainerStatus, ...]) -> Instant:
     times = [condition.last_transition_time for condition in conditions]
     for status in statuses:
@@ -265,31 +195,31 @@ def _last_reported(conditions: tuple[ApiCondition, ...], statuses: tuple[Contain
     return max(filter(None, map(instant, times)), default=0.0)
 
 
-def _build(api: _Pod) -> Pod:
+def _build(encoded: Encoded) -> Pod:
+    api = decode_outline(encoded)
     meta, status = api.metadata, api.status
     ready_since = unready_since = bound_at = unscheduled = disruption = None
     infeasible = has_sandbox = False
     for condition in status.conditions:
-        if condition.type == "Ready" and condition.status == "True":
-            ready_since = instant(condition.last_transition_time) or 0.0
-        elif condition.type == "Ready":
-            unready_since = instant(condition.last_transition_time)
-        elif condition.type == "PodScheduled" and (condition.status == "True" or api.spec.node_name):
+        match condition.type:
+            case "Ready" if condition.status == "True":
+                ready_since = instant(condition.last_transition_time) or 0.0
+            case "Ready":
+                unready_since = instant(condition.last_transition_time)
             # If the guard binds a pod that the scheduler is working on, the scheduler can set this to False.
-            bound_at = instant(condition.last_transition_time)
-        elif condition.type == "PodScheduled":
-            unscheduled = condition.record()
-        elif condition.type == "DisruptionTarget" and condition.status == "True":
-            disruption = condition.record()
-        elif condition.type == "PodReadyToStartContainers":
-            has_sandbox = condition.status == "True"
-        elif condition.type == "PodResizePending":
-            infeasible = condition.reason == "Infeasible"
+            case "PodScheduled" if condition.status == "True" or api.spec.node_name:
+                bound_at = instant(condition.last_transition_time)
+            case "PodScheduled":
+                unscheduled = condition.record()
+            case "PodReadyToStartContainers":
+                has_sandbox = condition.status == "True"
+            case "DisruptionTarget" if condition.status == "True":
+                disruption = condition.record()
+            case "PodResizePending":
+                infeasible = condition.reason == "Infeasible"
     statuses = status.init_container_statuses + status.container_statuses
     spec, pinned_to = _without_pin(api.spec)
-    if spec.resources.requests:
-        spec = _with_resized_pod(spec, status, infeasible)
-    claim = status.extended_resource_claim_status
+    requirements, containers = shared_spec(encoded, spec, status, infeasible)
     claims, ephemeral_claims, has_local_storage = [], [], False
     for volume in spec.volumes:
         if volume.persistent_volume_claim:
@@ -298,9 +228,7 @@ def _build(api: _Pod) -> Pod:
             ephemeral_claims.append(f"{meta.name}-{volume.name}")
         elif volume.empty_dir or volume.host_path:
             has_local_storage = True
-    kept = [item for item in (meta.annotations or NO_LABELS).items() if item[0].startswith(_KEPT_ANNOTATIONS)]
-    restarts = max([each.restart_count for each in statuses], default=0)
-    return Pod(
+    pod = Pod(
         namespace=shared(meta.namespace),
         name=meta.name,
         uid=meta.uid,
@@ -308,18 +236,13 @@ def _build(api: _Pod) -> Pod:
         generation=meta.generation,
         created=instant(meta.creation_timestamp) or 0.0,
         deleted=instant(meta.deletion_timestamp),
-        labels=shared_labels(tuple(meta.labels.items())) if meta.labels else NO_LABELS,
-        annotations=shared_labels(tuple(kept)) if kept else NO_LABELS,
-        owner=shared(meta.controller),
+        labels=labels_from(bytes(meta.labels)),
+        annotations=_kept_annotations(bytes(meta.annotations)),
+        owner=controller_from(bytes(meta.owner_references)),
         finalizers=meta.finalizers or (),
-        requirements=requirements_of(
-            _with_resized_containers(spec, statuses, infeasible) if statuses else spec,
-            tuple(each.resource_name for each in claim.request_mappings) if claim else (),
-        ),
+        requirements=requirements,
         node=shared(spec.node_name),
         pinned_to=shared(pinned_to),
-        claims=(*claims, *ephemeral_claims),
-        ephemeral_claims=tuple(ephemeral_claims),
         has_local_storage=has_local_storage,
         grace_period=(meta.deletion_grace_period_seconds or 0)
         if meta.deletion_timestamp
@@ -333,14 +256,30 @@ def _build(api: _Pod) -> Pod:
         disruption=disruption,
         nominated_node=status.nominated_node_name,
         started=instant(status.start_time),
-        restarts=restarts,
-        last_restarts=latest_restarts(api.spec, statuses) if restarts else (),
-        startup=startup_of(api.spec, statuses) if statuses and ready_since is None else None,
         is_set_up=has_sandbox or status.phase == "Running",
-        container_failure=first_failure(statuses) if ready_since is None else None,
         unready_since=unready_since,
-        last_reported=_last_reported(status.conditions, statuses) if ready_since is None else None,
+    )
+    # Most pods have none of the following, and a call with fewer arguments is much faster.
+    if claims or ephemeral_claims:
+        pod = replace(pod, claims=(*claims, *ephemeral_claims), ephemeral_claims=tuple(ephemeral_claims))
+    if statuses and (restarts := max(map(_restart_count, statuses))):
+        pod = replace(pod, restarts=restarts, last_restarts=latest_restarts(containers, statuses))
+    if ready_since is not None:
+        return pod
+    return replace(
+        pod,
+        startup=startup_of(containers, statuses) if statuses else None,
+        container_failure=first_failure(statuses),
+        last_reported=_last_reported(status.conditions, statuses),
     )
 
 
-POD = Kind("Pod", "v1", "pods", True, reader(_Pod, _build))
+def _read(encoded: Encoded) -> Pod:
+    try:
+        return _build(encoded)
+    except msgspec.ValidationError:
+        decode_in_full(encoded)  # This raises the same error, with the full path of the wrong field.
+        raise
+
+
+POD = Kind("Pod", "v1", "pods", True, _read)

@@ -45,6 +45,14 @@ class Owner(ApiStruct, frozen=True):
     controller: bool = False
 
 
+def controller_in(owners: Iterable[Owner] | None) -> Owner | None:
+    """Return the controlling owner among an object's `ownerReferences`, if there is one."""
+    for owner in owners or ():
+        if owner.controller:
+            return owner
+    return None
+
+
 class ApiMeta(ApiStruct, frozen=True):
     """An object's `metadata`, as the API writes it."""
 
@@ -63,10 +71,7 @@ class ApiMeta(ApiStruct, frozen=True):
 
     @property
     def controller(self) -> Owner | None:
-        for owner in self.owner_references or ():
-            if owner.controller:
-                return owner
-        return None
+        return controller_in(self.owner_references)
 
     def common(self) -> Json:
         """Return the fields of `Object`, as keyword arguments."""
