@@ -1,7 +1,7 @@
 """Split one file into its JSON or YAML documents, and split each list into its items."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -41,7 +41,7 @@ class Document(NamedTuple):
     line: int
     kind: str
     api_version: str
-    items: list[Raw] | None
+    items: Iterable[Raw] | None
     """The JSON of each item, or None if the document is not a list."""
     body: Raw
 

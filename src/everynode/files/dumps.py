@@ -4,7 +4,9 @@ import dataclasses
 import gc
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from everynode.cache.store import Store
 from everynode.errors import CannotRun
 from everynode.files.documents import Document, documents
 from everynode.files.kinds import matching_kinds, name_if_object
+from everynode.files.kubectl_lists import KubectlList, kubectl_list
 from everynode.files.manifests import as_stored, without_nulls
 from everynode.files.sources import Source, sources
 from everynode.files.text import as_utf8
@@ -79,7 +82,13 @@ def read_dump(
 
     A manifest without a namespace gets `namespace`.
     """
-    return _read_all(_Reader(kinds, namespace, on_skipped), paths)
+    kinds = list(kinds)
+    lists = [found for path in paths if (found := kubectl_list(str(path)))]
+    # If reading in pieces fails, everything is read again, which would repeat the calls of `on_skipped`.
+    if len(lists) == len(paths) and on_skipped is None:
+        with suppress(CannotRun, ValueError, OSError, RecursionError):
+            return _Reader(kinds, namespace, None).read_all(lists)
+    return _Reader(kinds, namespace, on_skipped).read_all(map(str, paths))
 
 
 def read_changes(
@@ -102,19 +111,7 @@ def read_changes(
     for kind in dict.fromkeys(kinds):
         for record in base.cluster.table(kind).values():
             copy.cluster.put(kind, record)
-    return _read_all(_Reader(kinds, namespace, on_skipped, onto=copy), paths)
-
-
-def _read_all(reader: "_Reader", paths: Sequence[str | PurePath]) -> Dump:
-    gc_was_enabled = gc.isenabled()
-    gc.disable()  # The objects form no cycles, and each collection would walk all of them.
-    try:
-        for path in map(str, paths):
-            reader.read(path)
-        return reader.finish()
-    finally:
-        if gc_was_enabled:
-            gc.enable()
+    return _Reader(kinds, namespace, on_skipped, onto=copy).read_all(map(str, paths))
 
 
 class _Reader:
@@ -137,19 +134,34 @@ class _Reader:
         self._newest = 0.0
         self._found_objects = False
 
-    def read(self, path: str) -> None:
+    def read_all(self, inputs: Iterable[str | KubectlList]) -> Dump:
+        """Read each path or List, and return the result."""
+        gc_was_enabled = gc.isenabled()
+        gc.disable()  # The objects form no cycles, and each collection would walk all of them.
+        try:
+            for each in inputs:
+                if isinstance(each, KubectlList):
+                    self._read_document(each.path, Document(1, "List", "v1", each.items(), Raw()))
+                else:
+                    self._read_path(each)
+            return self._finish()
+        finally:
+            if gc_was_enabled:
+                gc.enable()
+
+    def _read_path(self, path: str) -> None:
         """Read one path. Raise `CannotRun` if it holds no Kubernetes object at all."""
         self._found_objects = False
         for source in sources(path):
             for document in self._documents(source):
-                self._read_document(source, document)
+                self._read_document(source.name, document)
         if not self._found_objects:
             name = "standard input" if path == "-" else path
             raise CannotRun(
                 f"{name}: has no Kubernetes objects; give manifests, or `kubectl get -o json` or `-o yaml`"
             )
 
-    def finish(self) -> Dump:
+    def _finish(self) -> Dump:
         """Apply the manifests on top of the dumped objects, and return the result."""
         dump = self._dump
         dump.newest = dump.newest or self._newest or None
@@ -185,9 +197,9 @@ class _Reader:
             self._dump.warnings.append(f"skipped {error}")
             return []
 
-    def _read_document(self, source: Source, document: Document) -> None:
+    def _read_document(self, source: str, document: Document) -> None:
         """Read one document, which is either a single object or a list of them."""
-        where = f"{source.name}, line {document.line}"
+        where = f"{source}, line {document.line}"
         if document.items is None:
             if not document.kind:
                 _refuse_if_object(document.body, where)
@@ -200,7 +212,7 @@ class _Reader:
             self._present.update(self._matching(implied, api_version, where))
         # A bare array in a support bundle has no kinds at all. Anywhere else, a missing kind is a mistake.
         kinds_expected = not implied and (
-            document.kind == "List" or any(_header_of(item)[0] for item in document.items[:2])
+            document.kind == "List" or any(_header_of(item)[0] for item in islice(document.items, 2))
         )
         for number, item in enumerate(document.items, 1):
             if header := _HEADER.match(item):
@@ -211,12 +223,12 @@ class _Reader:
                 _refuse_if_object(item, f"{where}, item {number}")
             self._read_object(item, kind or implied, version or api_version, f"{where}, item {number}")
 
-    def _kind_named_by(self, source: Source) -> str:
+    def _kind_named_by(self, source: str) -> str:
         """Return the kind that a path such as `pods/default.json` names, or an empty string.
 
         Support bundles leave `kind` out of their items, and name the file or its folder instead.
         """
-        path = PurePath(source.name.lower())
+        path = PurePath(source.lower())
         if path.stem.endswith("-errors"):
             return ""
         for word in (path.stem, path.parent.name):
@@ -246,7 +258,7 @@ class _Reader:
         for kind in kinds:
             self._present.add(kind)
             record = _decode(kind, body, where)
-            self._newest = max(self._newest, _newest_timestamp(record))
+            self._newest = _newest_timestamp(record, self._newest)
             if record.uid and record.name and not self._only_manifests:
                 self._dump.cluster.put(kind, record)
             else:
@@ -297,8 +309,8 @@ def _with_name(kind: Kind[Object], record: Object, body: Raw, where: str, namesp
     return replace(record, name=name, namespace=(record.namespace or namespace) if kind.namespaced else "")
 
 
-def _newest_timestamp(record: Object) -> Instant:
-    """Return the newest timestamp in an object."""
+def _newest_timestamp(record: Object, newest: Instant) -> Instant:
+    """Return the newest timestamp in an object, or `newest` if that is later."""
     times: list[Instant | None] = []
     if isinstance(record, Pod):
         times = [record.ready_since, record.bound_at, record.started, record.last_reported]
@@ -311,4 +323,8 @@ def _newest_timestamp(record: Object) -> Instant:
         times = [record.last_seen]
     elif isinstance(record, Lease):
         times = [record.renewed]
-    return max([record.created, *filter(None, times)])
+    times.append(record.created)
+    for when in times:
+        if when is not None and when > newest:
+            newest = when
+    return newest
