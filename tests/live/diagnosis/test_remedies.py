@@ -5,8 +5,10 @@ import shlex
 import time
 
 import pytest
+import yaml
 
 import everynode
+from everynode.files.kubectl_lists import kubectl_list
 from everynode.model.times import format_instant
 from everynode.placement.evictability import EvictionBlocker
 from everynode.sandbox import settings
@@ -161,6 +163,16 @@ def test_the_rollback_cures_a_bad_update_of_a_daemonset(cluster, cause):
     await_health(stage)
 
 
+def test_the_printed_toleration_lets_the_daemon_onto_a_barred_node(cluster):
+    stage = Stage(cluster, "barred")
+    stage.node(), stage.node(taints=["example.test/gpu=true:NoSchedule"])
+    stage.daemon(ready=1, tolerations=[{"key": "example.test/gpu", "value": "yes"}])
+    (toleration,) = re.findall(r"\{.*\}", await_finding(stage, "barred-by-taint").remedy)
+    change_template(stage, tolerations=[yaml.safe_load(toleration)])
+    stage.await_ready("agent", 2)
+    await_health(stage)
+
+
 def test_the_rollback_cures_a_deployment_that_missed_its_deadline_after_two_bad_updates(cluster):
     stage = Stage(cluster, "deadline")
     stage.node()
@@ -264,6 +276,19 @@ def test_the_commands_that_only_look_show_the_pod_that_fails(cluster):
         assert pod["metadata"]["name"] in run(stage, command).stdout
 
 
+def test_the_command_for_a_pod_that_was_never_created_shows_what_the_dump_left_out(cluster, tmp_path):
+    stage = Stage(cluster, "uncreated")
+    stage.node(), stage.node()
+    stage.quota(pods=1)
+    stage.daemon(ready=1)
+    stage.await_refusal()
+    dump = tmp_path / "dump.json"
+    dump.write_text(run(stage, f"kubectl get nodes,daemonsets,pods -n {stage.name} -o json").stdout)
+    report = everynode.check(dump, namespace=stage.name, now=time.time() + 3600)
+    (finding,) = (each for each in report.findings if each.cause == "unknown")
+    assert "FailedCreate" in paste(stage, finding).stdout
+
+
 def test_the_dump_that_a_remedy_asks_for_lets_check_judge(cluster, tmp_path):
     stage = Stage(cluster, "partial")
     stage.node()
@@ -275,3 +300,4 @@ def test_the_dump_that_a_remedy_asks_for_lets_check_judge(cluster, tmp_path):
     (command,) = re.findall(r"`(kubectl .*?)`", finding.remedy)
     rest.write_text(run(stage, command).stdout)
     assert everynode.check([partial, rest], namespace=stage.name).ok
+    assert list(kubectl_list(str(rest)).items()), "what kubectl really writes is read in pieces"

@@ -1,5 +1,6 @@
 """Reads what the `rollout` component has stored on a DaemonSet, for `check` and `wait`."""
 
+import shlex
 from typing import NamedTuple
 
 from everynode.diagnosis.core.context import DiagnosisContext
@@ -36,7 +37,7 @@ def staged_rollout(context: DiagnosisContext, daemonset: DaemonSet) -> StagedRol
     if not (state.revision in hashes if context.revisions(daemonset) else is_observed(daemonset)):
         return StagedRollout(waiting_for="the rollout component to see this revision", notes=notes)
     if state.halt_reason:
-        target = f"ds/{daemonset.name} -n {daemonset.namespace}"
+        target = shlex.join((f"ds/{daemonset.name}", "-n", daemonset.namespace))
         halt = Problem(
             Cause.ROLLOUT_HALTED,
             "The staged rollout is halted.",

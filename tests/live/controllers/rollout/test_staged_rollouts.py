@@ -1,11 +1,13 @@
 """Staged rollouts under the chart's roles, beside the stock DaemonSet controller and beside ours."""
 
 import json
+import shlex
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pytest
 
+import everynode
 from everynode.controllers.rollout.core import policy
 from everynode.model.rollouts import RECONCILING, ROLLOUT_HALTED, ROLLOUT_NOT_ENFORCED, SOAK, WAVES
 from everynode.sandbox import settings
@@ -348,6 +350,22 @@ def test_no_tool_passes_before_the_last_wave(plane, tmp_path):
         assert helm.result() and agent.nodes_with(NEW) == agent.all
     assert kubectl.result() and wait.result()
     assert "runs on 3 node(s)" in status.result().stdout
+
+
+@beside_stock
+def test_the_command_that_check_prints_for_a_halt_ends_it(plane):
+    def findings():
+        return everynode.check(namespace=plane.namespace, kubeconfig=plane.kubeconfig).findings
+
+    agent = Agent(plane, nodes=2)
+    agent.opt_in("1").update()
+    agent.crash_once(*agent.soaks())
+    agent.halts("PodRestarted")
+    (halt,) = (each for each in findings() if each.cause == "rollout-halted")
+    ((program, *arguments),) = map(shlex.split, halt.problem.commands)
+    assert (program, plane.cli(*arguments).returncode) == ("everynode", 0)
+    agent.finishes(GOOD)
+    eventually(findings, ())
 
 
 @beside_stock
