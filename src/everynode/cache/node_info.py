@@ -25,7 +25,8 @@ class NodeInfo:
     def replace(self, key: Key, pod: Pod | None) -> Pod | None:
         """Store `pod` under `key`, or remove that key if `pod` is None. Return the previous pod."""
         old = self.pods.pop(key, None)
-        self.terminating.pop(key, None)
+        if old is not None:
+            self.terminating.pop(key, None)
         if pod is not None:
             self.pods[key] = pod
             if pod.deleted is not None:

@@ -30,9 +30,8 @@ class Index(Generic[G, R]):
 
     def update(self, key: Key, old: R | None, new: R | None) -> None:
         """Move the object from its old group to its new one. None means that the object is absent."""
-        before = None if old is None else self._group_of(old)
         after = None if new is None else self._group_of(new)
-        if before is not None and before != after:
+        if old is not None and (before := self._group_of(old)) is not None and before != after:
             del self._groups[before][key]
             if not self._groups[before]:
                 del self._groups[before]
@@ -46,7 +45,7 @@ def _owner_key(record: Object) -> str:
 
 
 def _daemon_on_node(pod: Pod) -> tuple[str, str] | None:
-    return (pod.owner.uid, pod.target) if pod.owner and pod.is_daemon else None
+    return (pod.owner.uid, pod.target) if pod.owner and pod.owner.kind == "DaemonSet" else None
 
 
 class _Table(Generic[R]):
@@ -136,7 +135,7 @@ class Store:
     def put(self, kind: Kind[R], record: R) -> None:
         """Add or update an object. A new UID under a known name is a deletion followed by an addition."""
         key = record.key
-        old = self.table(kind).get(key)
+        old = self._tables[kind].records.get(key)
         if old is not None and old.uid != record.uid:
             self._change(kind, key, old, None)
             old = None

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from everynode.cli.diagnosis_options import Files, Now, parse_now
+from everynode.cli.diagnosis_options import Files, Now, parse_now, without_garbage_collection
 from everynode.cli.options import Kubeconfig, KubeContext
 
 
@@ -75,16 +75,17 @@ def command(
     from everynode import api
     from everynode.report.formats import print_result
 
-    report = api.check(
-        files or (),
-        workloads=workloads or (),
-        namespace=namespaces,
-        selector=selector,
-        node=node,
-        ignore=ignore,
-        now=parse_now(now),
-        kubeconfig=kubeconfig,
-        context=context,
-    )
+    with without_garbage_collection(files):
+        report = api.check(
+            files or (),
+            workloads=workloads or (),
+            namespace=namespaces,
+            selector=selector,
+            node=node,
+            ignore=ignore,
+            now=parse_now(now),
+            kubeconfig=kubeconfig,
+            context=context,
+        )
     print_result(report, output)
     raise typer.Exit(0 if report.ok else 1)

@@ -1,5 +1,8 @@
 """The options that `check`, `explain` and `wait` share."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 from typing import Annotated
 
@@ -35,6 +38,23 @@ class TextOrJson(StrEnum):
 
 
 OutputFormat = Annotated[TextOrJson, typer.Option("--output", "-o", help="The format of the result.")]
+
+
+@contextmanager
+def without_garbage_collection(files: list[str] | None) -> Iterator[None]:
+    """Keep the garbage collector away from the objects of a dump, both while it is judged and at exit.
+
+    They are all needed until the command ends. Walking through them, and then freeing them, only takes time.
+    """
+    if not files:  # Reading a cluster does leave garbage.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def parse_now(now: str | None) -> Instant | None:

@@ -4,7 +4,14 @@ from typing import Annotated
 
 import typer
 
-from everynode.cli.diagnosis_options import Files, Now, OutputFormat, TextOrJson, parse_now
+from everynode.cli.diagnosis_options import (
+    Files,
+    Now,
+    OutputFormat,
+    TextOrJson,
+    parse_now,
+    without_garbage_collection,
+)
 from everynode.cli.options import Kubeconfig, KubeContext
 
 
@@ -47,14 +54,15 @@ def command(
     from everynode import api
     from everynode.report.formats import print_result
 
-    explanation = api.explain(
-        workload,
-        files or (),
-        node=node,
-        namespace=namespace,
-        now=parse_now(now),
-        kubeconfig=kubeconfig,
-        context=context,
-    )
+    with without_garbage_collection(files):
+        explanation = api.explain(
+            workload,
+            files or (),
+            node=node,
+            namespace=namespace,
+            now=parse_now(now),
+            kubeconfig=kubeconfig,
+            context=context,
+        )
     print_result(explanation, output)
     raise typer.Exit(0 if explanation.report.ok else 1)

@@ -30,7 +30,7 @@ def removal_taint(node: Node) -> Taint | None:
 
 def is_being_removed(node: Node) -> bool:
     """Return whether the node has a deletionTimestamp or a removal taint. A cordon alone does not count."""
-    return node.deleted is not None or removal_taint(node) is not None
+    return node.deleted is not None or (bool(node.taints) and removal_taint(node) is not None)
 
 
 def removal_began(node: Node) -> Instant | None:

@@ -1,5 +1,7 @@
 """Judges a Deployment from its ReplicaSets and their pods, without trusting its status."""
 
+from operator import attrgetter
+
 from everynode.diagnosis.core import node_findings, pod_findings
 from everynode.diagnosis.core.context import DiagnosisContext
 from everynode.diagnosis.core.findings import Assessment, Finding, Moment, Problem, Subject, Verdict
@@ -50,14 +52,17 @@ class _DeploymentAssessor:
         self._rollout = rollout = Rollout.of(context.cluster, deployment)
         pods = context.cluster.owned_by
         own = pods(POD, rollout.current) if rollout.current else ()
+        self._new = sorted([pod for pod in own if pod.active], key=attrgetter("name"))
+        inactive = [pod for pod in own if not pod.active] if len(self._new) < len(own) else []
         self._failed = [
-            pod for pod in own if pod.terminal and context.is_recent(pod.created, _FAILURE_WINDOW)
+            pod for pod in inactive if pod.terminal and context.is_recent(pod.created, _FAILURE_WINDOW)
         ]
-        self._terminating = [pod for pod in own if pod.deleted is not None]
-        self._new = sorted((pod for pod in own if pod.active), key=lambda pod: pod.name)
+        self._terminating = [pod for pod in inactive if pod.deleted is not None]
         self._old = [pod for each in rollout.old for pod in pods(POD, each) if not pod.terminal]
         self._old_active = [pod for pod in self._old if pod.deleted is None]
-        self._serving = {pod.name for pod in (*self._new, *self._old_active) if self._serves(pod)}
+        wait, now = deployment.min_ready_seconds, context.now
+        self._available = [pod for pod in (*self._new, *self._old_active) if pod.available(wait, now)]
+        self._serving = {pod.name for pod in self._available if self._serves(pod)}
         self._unavailable = [pod for pod in self._new if pod.name not in self._serving]
         # In a dump without annotations, only the condition's message says which ReplicaSet it is about.
         outdated = is_outdated(rollout) if REVISION in deployment.annotations else names_another_set(rollout)
@@ -119,9 +124,8 @@ class _DeploymentAssessor:
         return None
 
     def _serves(self, pod: Pod) -> bool:
-        """Return whether the pod is available, is not in a crash loop, and is not on a node that is down."""
-        now = self._context.now
-        if not (pod.available(self._deployment.min_ready_seconds, now) and is_serving(pod, now)):
+        """Return whether an available pod is neither in a crash loop nor on a node that is down."""
+        if pod.last_restarts and not is_serving(pod, self._context.now):
             return False
         node = self._context.cluster.nodes.get(pod.node)
         return node is None or node.ready or not node_findings.is_down(self._context, node)
@@ -342,12 +346,10 @@ class _DeploymentAssessor:
         # Spec changes have no timestamp, so a status for an earlier generation may be only a moment old.
         if 0 < deployment.observed_generation < deployment.generation:
             return None
-        pods, now = (*self._new, *self._old_active), self._context.now
-        available = sum(pod.available(deployment.min_ready_seconds, now) for pod in pods)
         counters = {
-            "availableReplicas": (claimed.available_replicas, available),
+            "availableReplicas": (claimed.available_replicas, len(self._available)),
             "updatedReplicas": (claimed.updated_replicas, len(self._new)),
-            "replicas": (claimed.replicas, len(pods)),
+            "replicas": (claimed.replicas, len(self._new) + len(self._old_active)),
         }
         if all(first == second for first, second in counters.values()):
             return None
