@@ -64,7 +64,7 @@ class Pod(Object, frozen=True, kw_only=True):
     """The names of its PersistentVolumeClaims, those of ephemeral volumes included."""
     has_local_storage: bool
     grace_period: int
-    """The seconds from a request to delete the pod until `deleted`. Until then, the spec's value."""
+    """Its grace period in seconds: the spec's at first, and that of the deletion once it is being deleted."""
     phase: str
     reason: str
     message: str
@@ -206,7 +206,7 @@ def _build(encoded: Encoded) -> Pod:
                 ready_since = instant(condition.last_transition_time) or 0.0
             case "Ready":
                 unready_since = instant(condition.last_transition_time)
-            # If the guard binds a pod that the scheduler is working on, the scheduler can set this to False.
+            # A bound pod's condition can be False, if the guard bound it while the scheduler worked on it.
             case "PodScheduled" if condition.status == "True" or api.spec.node_name:
                 bound_at = instant(condition.last_transition_time)
             case "PodScheduled":

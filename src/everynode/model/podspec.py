@@ -141,7 +141,7 @@ class PodSpec(ApiStruct, frozen=True):
     node_name: str = ""
     volumes: tuple[PodVolume, ...] = ()
     termination_grace_period_seconds: int = 30
-    # The three fields above are no shared requirements, and must stay first: `shared_fields` skips them.
+    # The three fields above must stay first, because `shared_fields` skips them.
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
     resources: ResourceRequirements = NO_RESOURCE_REQUIREMENTS
