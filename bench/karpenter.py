@@ -10,6 +10,7 @@ The scale-ups are timed, so they run one after another. The scale-downs mostly w
 each on its own control plane.
 """
 
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -168,7 +169,7 @@ def is_running(pod):
 
 
 def measure(cases):
-    """Return the `Run` of each case, which is a fleet and a side."""
+    """Return the `Run` of each case, which is a fleet and a side. Each is also printed when it ends."""
     with ExitStack() as stack:
         scenes, ups = [], []
         for fleet, side in cases:
@@ -176,15 +177,17 @@ def measure(cases):
             idle, seconds = scene.cpu(), scene.scale_up()
             ups.append((scene.cost(), scene.starved(), seconds, scene.cpu() - idle))
 
-        def finish(scene, up):
+        def finish(case, scene, up):
             idle, churn = scene.cpu(), scene.scale_down()
             cpu = up[-1] + scene.cpu() - idle
-            return Run(*up, scene.cost(), scene.starved(), *churn, cpu, scene.memory())
+            result = Run(*up, scene.cost(), scene.starved(), *churn, cpu, scene.memory())
+            print(f"{case[0].name}, {case[1]}: {result}", file=sys.stderr, flush=True)
+            return result
 
         # If this is interrupted, the control planes stop first, which ends the threads.
         threads = ThreadPoolExecutor(len(scenes))
         stack.callback(threads.shutdown, wait=False)
-        return dict(zip(cases, threads.map(finish, scenes, ups), strict=True))
+        return dict(zip(cases, threads.map(finish, cases, scenes, ups), strict=True))
 
 
 def figures(fleet, rounds):
