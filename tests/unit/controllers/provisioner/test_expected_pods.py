@@ -59,6 +59,8 @@ CASES = {
     "that, where a webhook changes pods": ([web(1), pending(cpu="1200m"), batch()], {}),
     "that, in another namespace": ([web(1), pending(), batch(namespace="other")], {}),
     "that, with a gate": ([web(1), pending(), batch(schedulingGates=[{"name": "wait"}])], {}),
+    "that, for another scheduler": ([web(1), pending(), batch(schedulerName="other")], {}),
+    "that, with a nodeName": ([web(1), pending(), batch(nodeName="n")], {}),
     "that, with volumes": ([web(1), pending(), batch(volumes=VOLUMES)], {}),
 }
 

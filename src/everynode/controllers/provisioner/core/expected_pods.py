@@ -35,7 +35,7 @@ def expected_pods(cluster: Store, pending: Collection[Pod]) -> Iterator[Pod]:
         missing = min(replicaset.replicas - len(tried), MOST_FOR_EACH_PENDING * len(pending))
         sample = _newest(tried) if tried else _from_template(cluster, replicaset, pending)
         # Where a pod with volumes can run depends on claims, which may not exist yet.
-        if sample is None or sample.has_volumes:
+        if sample is None or sample.has_volumes or replicaset.template.node_name:
             continue
         for number in range(missing):
             # Older pods get their nodes first, so real pods come before these.
@@ -81,8 +81,10 @@ def _from_template(cluster: Store, replicaset: ReplicaSet, pending: Collection[P
         if pod.namespace == replicaset.namespace and (owner := cluster.owner_of(pod, REPLICASET))
     }
     added = {_added_tolerations(cluster, owner, pod) for owner, pod in others.values()}
-    template = replicaset.template
-    if None in added or template.node_name or template.requirements.gates:
+    written = replicaset.template.requirements
+    # A pod with a gate, or for a scheduler that does not run, may never need a node.
+    schedulers = {owner.template.requirements.scheduler_name for owner, _ in others.values()}
+    if None in added or written.gates or written.scheduler_name not in schedulers:
         return None
     return _admitted(cluster, replicaset, added.pop() or ()) if len(added) == 1 else None
 
