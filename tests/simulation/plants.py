@@ -106,7 +106,7 @@ def delete_instead_of_evicting(patch):
 
 @planted(Way.IN_PLACE, "eviction", *_STARVING, faults=())
 def overlook_do_not_disrupt(patch):
-    patch.setattr(evictability, "marked_do_not_disrupt", lambda record: False)
+    patch.setattr(evictability, "is_protected", lambda pod, now: False)
 
 
 @planted(Way.IN_PLACE, "cordon", *_STARVING)

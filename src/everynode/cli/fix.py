@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -98,7 +99,7 @@ def command(
     policy = replace(
         policy_from(settings), fix_id=secrets.token_hex(4), allow_growth=allow_growth, only_daemonsets=keys
     )
-    preview = preview_fix(reservations, _SCOPE, policy)
+    preview = preview_fix(reservations, _SCOPE, policy, time.time())
     del reservations  # The repair keeps a cache of its own.
     _print_preview(terminal, preview, keys)
     if dry_run or not preview.fixes:

@@ -31,7 +31,10 @@ from everynode.model.workloads import Budget, checked_budget
 
 POOL_LABEL = "karpenter.sh/nodepool"
 CAPACITY_TYPE = "karpenter.sh/capacity-type"
+REGISTERED_LABEL = "karpenter.sh/registered"
 INITIALIZED_LABEL = "karpenter.sh/initialized"
+LIFECYCLE_LABELS = {REGISTERED_LABEL: "true", INITIALIZED_LABEL: "true"}
+"""The labels that a NodePool's node has gained by the time it is initialized."""
 UNREGISTERED = "karpenter.sh/unregistered"
 DO_NOT_SYNC_TAINTS = "karpenter.sh/do-not-sync-taints"
 """The label by which a node says that its kubelet has registered with all its taints."""
@@ -39,6 +42,8 @@ DISRUPTED = "karpenter.sh/disrupted"
 LATE_LABELS = "everynode.io/late-labels"
 LAUNCH_PLAN = "everynode.io/launch-plan"
 POOL_HASH = "everynode.io/nodepool-hash"
+KARPENTER_POOL_HASH = "karpenter.sh/nodepool-hash"
+"""Karpenter's own hash. Its NodeClaims and their Nodes have this annotation, and our provisioner's do not."""
 MACHINE_FINALIZER = "everynode.io/machine"
 
 LAUNCHED, REGISTERED, INITIALIZED = "Launched", "Registered", "Initialized"

@@ -25,6 +25,11 @@ POOL_LABELS = (
     "kops.k8s.io/instancegroup",
 )
 """The labels with which autoscalers and clouds name a node's pool."""
+ACCELERATORS_READY = "AcceleratedHardwareReady"
+_HEALTH_CONDITIONS = frozenset(
+    {ACCELERATORS_READY, "ContainerRuntimeReady", "KernelReady", "NetworkingReady", "StorageReady"}
+)
+"""The conditions that the EKS node monitoring agent writes, and that Karpenter's node repair reads."""
 
 
 class Node(Object, frozen=True, kw_only=True):
@@ -39,6 +44,8 @@ class Node(Object, frozen=True, kw_only=True):
     provider_id: str
     readiness: Condition | None
     """The Ready condition."""
+    failed_checks: tuple[Condition, ...] = ()
+    """The node monitoring agent's conditions that are False."""
     heartbeat: Instant | None
     """The lastHeartbeatTime of the Ready condition."""
     images: Mapping[str, int]
@@ -141,6 +148,11 @@ def _build(api: _Node) -> Node:
         labelled=_labelled(api),
         provider_id=api.spec.provider_id,
         readiness=ready.record() if ready else None,
+        failed_checks=tuple(
+            each.record()
+            for each in status.conditions
+            if each.status == "False" and each.type in _HEALTH_CONDITIONS
+        ),
         heartbeat=instant(ready.last_heartbeat_time) if ready else None,
         images={shared(name): image.size_bytes for image in status.images for name in image.names or ()},
     )

@@ -6,7 +6,7 @@ from enum import Enum
 from msgspec.structs import replace
 
 from everynode.model.daemonsets import DaemonSet
-from everynode.model.karpenter import UNREGISTERED, NodePool
+from everynode.model.karpenter import INITIALIZED_LABEL, REGISTERED_LABEL, UNREGISTERED, NodePool
 from everynode.model.nodes import Node
 from everynode.model.taints import (
     NETWORK_UNAVAILABLE,
@@ -90,6 +90,8 @@ def as_initialized(node: Node, pool: NodePool | None, temporary_taints: Collecti
     """Return the node without its temporary taints, and with the labels that its pool's nodes get later."""
     taints = tuple(taint for taint in node.taints if not is_temporary(taint, pool, temporary_taints))
     labels = node.labels if pool is None else pool.with_late_labels(node.labels)
+    if REGISTERED_LABEL in labels and INITIALIZED_LABEL not in labels:
+        labels = {**labels, INITIALIZED_LABEL: "true"}
     return replace(node, taints=taints, labels=labels)
 
 

@@ -9,6 +9,7 @@ from everynode.model.pods import Pod
 from everynode.model.policies import DISRUPTION_BUDGET, DisruptionBudget
 from everynode.model.records import Key, Object
 from everynode.model.rightsize import mark_of
+from everynode.model.times import Instant, parse_duration
 from everynode.placement.unsupported import unsupported_feature
 
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
@@ -29,7 +30,7 @@ class EvictionBlocker(Enum):
 
 
 def marked_do_not_disrupt(record: Object) -> bool:
-    """Return whether a pod, node or NodeClaim has the annotation, with any value but "false".
+    """Return whether a node or NodeClaim has the annotation, with any value but "false".
 
     An annotation that rightsize has set does not count, because it is meant for Karpenter alone.
     """
@@ -38,7 +39,24 @@ def marked_do_not_disrupt(record: Object) -> bool:
     return record.annotations.get(DO_NOT_DISRUPT, "false") != "false"
 
 
-def eviction_blocker(pod: Pod, waived: Collection[EvictionBlocker] = ()) -> EvictionBlocker | None:
+def is_protected(pod: Pod, now: Instant) -> bool:
+    """Return whether the pod's do-not-disrupt annotation is in force.
+
+    As in Karpenter, the value is "true" or a duration from the pod's start, and any other is ignored.
+    """
+    value = pod.annotations.get(DO_NOT_DISRUPT)
+    if value is None or value == "true":
+        return value == "true"
+    try:
+        duration = parse_duration(value)
+    except ValueError:
+        return False
+    return duration > 0 and (pod.started is None or now < pod.started + duration)
+
+
+def eviction_blocker(
+    pod: Pod, now: Instant, waived: Collection[EvictionBlocker] = ()
+) -> EvictionBlocker | None:
     """Return the first reason not to evict the pod, apart from disruption budgets.
 
     Only `JOB` and `LOCAL_STORAGE` can be `waived`.
@@ -48,7 +66,7 @@ def eviction_blocker(pod: Pod, waived: Collection[EvictionBlocker] = ()) -> Evic
         return EvictionBlocker.DAEMON
     if pod.is_static:
         return EvictionBlocker.STATIC
-    if marked_do_not_disrupt(pod):
+    if is_protected(pod, now):
         return EvictionBlocker.DO_NOT_DISRUPT
     if safe_to_evict == "false":
         return EvictionBlocker.NOT_SAFE_TO_EVICT

@@ -12,7 +12,13 @@ from everynode.model.pods import Pod
 from everynode.model.records import Key
 from everynode.model.times import Instant
 from everynode.placement.attachments import attached_to
-from everynode.placement.evictability import DO_NOT_DISRUPT, Budgets, eviction_blocker, marked_do_not_disrupt
+from everynode.placement.evictability import (
+    DO_NOT_DISRUPT,
+    Budgets,
+    eviction_blocker,
+    is_protected,
+    marked_do_not_disrupt,
+)
 from everynode.placement.filters import unsupported_reason
 from everynode.placement.reservation_cache import ReservationCache
 from everynode.placement.volumes import Mounts
@@ -127,10 +133,10 @@ class RemovalRules:
 
     def _pod_objection(self, pod: Pod) -> str | None:
         if not pod.is_workload:
-            return f"is marked {DO_NOT_DISRUPT}" if marked_do_not_disrupt(pod) else None
+            return f"is marked {DO_NOT_DISRUPT}" if is_protected(pod, self._given.now) else None
         if not pod.node:
             return "is about to be bound to it"
-        if blocker := eviction_blocker(pod):
+        if blocker := eviction_blocker(pod, self._given.now):
             return blocker.value
         if why := self._given.unjudged.get(pod.key):
             return f"cannot be placed elsewhere: {why}"

@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from everynode.model.catalog import Catalog, InstanceType
-from everynode.model.karpenter import NodeClaim, NodePool
+from everynode.model.karpenter import LIFECYCLE_LABELS, NodeClaim, NodePool
 from everynode.model.nodes import HOSTNAME, INSTANCE_TYPE, OS, ZONE, Node
 from everynode.model.pods import POD, Pod
 from everynode.model.quantities import Resources
@@ -65,7 +65,7 @@ def claimed_node(claim: NodeClaim, pool: NodePool | None, catalog: Catalog) -> N
     }
     if claim.plan.types:
         labels[INSTANCE_TYPE] = claim.plan.types[0]
-    labels |= claim.labels
+    labels |= {**claim.labels, **LIFECYCLE_LABELS}
     name = labels.get(INSTANCE_TYPE, "")
     allocatable = claim.allocatable or claim.requests
     if (listed := catalog.find(name, labels)) is not None:

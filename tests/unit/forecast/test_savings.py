@@ -2,6 +2,7 @@
 
 import pytest
 
+from everynode.model.times import format_instant
 from tests.support import objects, views
 from tests.unit.solver.builders import CATALOG, disruption_budget, nodeclaim, nodepool
 from tests.unit.solver.consolidating import pool_node, replicas
@@ -24,6 +25,7 @@ def removed(report):
 def test_the_json_has_the_moves_and_the_plan_still_passes(run_json):
     status, report = run_json(DUMP)
     assert (status, report["nodes"], report["hourlyCost"], report["existing"]) == (0, [], 0, [])
+    assert any(note.startswith("Instance types and prices are from") for note in report["notes"])
     assert len(report["consolidation"].pop("notes")) == 2
     assert report["consolidation"] == {
         "hourlyCostBefore": 1.1,
@@ -122,3 +124,36 @@ def test_no_saving_is_claimed_for_a_node_without_a_price(run_json):
 )
 def test_there_is_no_consolidation_for(run_json, given, change):
     assert "consolidation" not in run_json(given, change=change)[1]
+
+
+def test_a_replacement_that_waits_for_a_draining_nodes_pods_is_no_saving(run_json):
+    old = pool_node("old", "c4", taints=["karpenter.sh/disrupted:NoSchedule"])
+    _, report = run_json([nodepool(), old, *replicas("web", "old", 3), pool_node("new", "c4")])
+    assert removed(report) == []
+    assert report["consolidation"]["blocked"] == [
+        {"node": "new", "message": "other pods need its room"},
+        {"node": "old", "message": "it is already being removed"},
+    ]
+
+
+@pytest.mark.parametrize(("duration", "stays"), [("2h", True), ("30m", False)])
+def test_a_pods_mark_is_judged_at_the_time_of_the_dump(run_json, duration, stays):
+    [pod] = replicas("db", "large", annotations=dict.fromkeys(KEEP, duration))
+    pod["status"]["startTime"] = format_instant(views.T0 - 3600)
+    assert ("large" not in removed(run_json([*DUMP, pod])[1])) is stays
+
+
+@pytest.mark.parametrize("dumped", [True, False])
+def test_missing_daemonsets_are_noted(run_json, dumped):
+    logs = views.stored(objects.daemonset("logs"))
+    _, report = run_json([*DUMP, views.daemon_pod(logs, "large"), *[logs] * dumped])
+    assert any("lacks the DaemonSets" in note for note in report["consolidation"]["notes"]) is not dumped
+
+
+@pytest.mark.parametrize(("schedule", "noted"), [("0 9 * * mon-fri", 0), ("0 9 * * mon-fry", 1)])
+def test_a_mistyped_budget_schedule_is_noted_and_does_not_fail_the_plan(run_json, schedule, noted):
+    budget = {"nodes": "0", "schedule": schedule, "duration": "8h"}
+    status, report = run_json([nodepool(disruption={"budgets": [budget]}), *DUMP[1:]])
+    notes = [note for note in report["notes"] if "budgets" in note]
+    assert (status, removed(report), len(notes)) == (0, ["idle", "large"], noted)
+    assert all("NodePool general let no node be disrupted" in note and "fry" in note for note in notes)

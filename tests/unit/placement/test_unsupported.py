@@ -14,7 +14,7 @@ from everynode.model.causes import Cause
 from everynode.placement.evictability import SAFE_TO_EVICT, eviction_blocker
 from everynode.placement.unsupported import unsupported_feature
 from tests.support.objects import container, daemonset, deployment, node, pod
-from tests.support.views import cluster_of, daemon_pod, record, running, stored
+from tests.support.views import T0, cluster_of, daemon_pod, record, running, stored
 from tests.unit.controllers.guard import scenes as guard
 from tests.unit.controllers.repair import scenes as repair
 from tests.unit.controllers.scheduler.term import Term
@@ -166,7 +166,7 @@ def test_it_is_not_evicted_even_if_it_is_marked_safe(feature):
     assert repair.victims(plan) == []
     assert "default/web uses a scheduling feature that everynode cannot judge" in str(repair.told(plan))
     # The provisioner asks the same function before it removes a node.
-    assert eviction_blocker(record(workload(feature)))
+    assert eviction_blocker(record(workload(feature)), T0)
 
 
 def test_nothing_is_evicted_for_such_a_daemon(feature):

@@ -84,5 +84,10 @@ class DisruptionLoop:
         return earliest(result.wake_at, now() + _RETRY_AFTER if retry else None), result.search
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
-        if old is None or new is None or (old.ready, old.annotations) != (new.ready, new.annotations):
+        if old is None or new is None or _watched(old) != _watched(new):
             self.trigger()
+
+
+def _watched(node: Node) -> tuple[object, ...]:
+    """Return the fields of a node that can start or cancel a command without changing its room."""
+    return node.ready, node.failed_checks, node.annotations

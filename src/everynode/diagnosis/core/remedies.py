@@ -77,7 +77,7 @@ class DaemonRemedies:
         priority = shortage.hold.requirements.priority
         peers = [pod for pod in reversed(shortage.workloads) if pod.requirements.priority <= priority]
         for waived, flags in _FIX_FLAGS.items():
-            movable = [pod for pod in peers if not eviction_blocker(pod, waived)]
+            movable = [pod for pod in peers if not eviction_blocker(pod, self._context.now, waived)]
             if shortage.fits_without(movable):
                 victims = smallest_victim_set(
                     shortage.short, (), movable, _MOST_MOVES_COUNTED, lambda _: True, lambda _: True

@@ -116,7 +116,7 @@ def forecast(
     running = [pod for pod in cluster.pods.values() if pod.node and pod.is_workload] if compared else []
     options = launch_options(given, reservations, catalog, [*demand.pods, *running])
     starved = list(starved_nodes(reservations, demand))
-    moving = pods_to_move(reservations, newly_starved(starved, baseline)) if baseline else []
+    moving = pods_to_move(reservations, newly_starved(starved, baseline), given.now) if baseline else []
     demand.pods += moving
     snapshot = take_snapshot(
         reservations,
@@ -141,6 +141,12 @@ def forecast(
             rest = "To fail on that, use --change." if daemons[key].nodes else "It would run nowhere."
             all_notes.append(f"DaemonSet {key} would leave {count(nodes, 'node')}. {rest}")
 
+    consolidation = None
+    if not compared and not missing_input:
+        consolidation = savings(given, reservations, snapshot, solution, {each.node for each in starved})
+    if consolidation and consolidation.moves:
+        all_notes += notes.catalog_notes(catalog, options)
+
     unplaced = Counter((workload_of(cluster, pod)[1], message) for pod, message in solution.unplaced)
     launches = sorted(
         solution.launches,
@@ -162,9 +168,7 @@ def forecast(
         pools={name: pools[name] for name in cluster.table(NODE_POOL)},
         missing_input=missing_input,
         notes=list(dict.fromkeys(all_notes)),
-        savings=None
-        if compared or missing_input
-        else savings(given, reservations, snapshot, solution, {each.node for each in starved}),
+        savings=consolidation,
     )
 
 

@@ -66,6 +66,9 @@ def input_notes(given: PlanInput) -> Iterator[str]:
     yield from _replaced_daemon_notes(given)
     yield from _manifest_notes(given)
     yield from other_kind_notes(given.others)
+    for name, pool in sorted(cluster.table(NODE_POOL).items()):
+        for fault in filter(None, (budget.fault for budget in pool.budgets)):
+            yield f"The budgets of NodePool {name} let no node be disrupted, because {fault}."
     if cronjobs := cluster.table(CRONJOB):
         yield f"CronJobs count only by the Jobs that they have started: {_named(cronjobs)}."
 
@@ -212,6 +215,11 @@ def coverage_notes(
         yield f"These DaemonSets match no new node, so none reserves room for them: {_named(not_on_new)}."
 
 
+def catalog_notes(catalog: Catalog, options: LaunchOptions) -> list[str]:
+    """Return where the prices come from, and what was assumed about each pool's instance types."""
+    return [f"Instance types and prices are from {catalog.source}.", *options.notes]
+
+
 def launch_notes(
     cluster: Store, catalog: Catalog, options: LaunchOptions, solution: Solution
 ) -> Iterator[str]:
@@ -219,8 +227,7 @@ def launch_notes(
     offerings = [launch.offering for launch in solution.launches]
     if not offerings and not solution.unplaced:
         return
-    yield f"Instance types and prices are from {catalog.source}."
-    yield from options.notes
+    yield from catalog_notes(catalog, options)
     if unpriced := {each.type.name for each in offerings if not each.type.priced}:
         yield f"The costs leave out {_named(unpriced)}, for lack of a price. Give prices with --prices."
     if corrected := {each.type.name for each in offerings if each.allocatable != each.type.allocatable}:

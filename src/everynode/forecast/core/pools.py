@@ -20,7 +20,7 @@ from everynode.forecast.core.ordinary_types import ordinary_types
 from everynode.model.affinity_terms import terms_of
 from everynode.model.catalog import Catalog, InstanceType
 from everynode.model.ec2_sizing import KARPENTER_AWS, TENANCY, allocatable_under, region_of
-from everynode.model.karpenter import CAPACITY_TYPE, INITIALIZED_LABEL, NODE_POOL, POOL_LABEL, NodePool
+from everynode.model.karpenter import CAPACITY_TYPE, LIFECYCLE_LABELS, NODE_POOL, POOL_LABEL, NodePool
 from everynode.model.node_classes import (
     AUTO_MODE_NODE_CLASS,
     AUTO_MODE_SIZING,
@@ -45,10 +45,10 @@ AUTO_MODE = "eks.amazonaws.com/"
 """The prefix of EKS Auto Mode's labels. Its `instance-*` labels have the same values as Karpenter's."""
 
 _ASSUMED_ZONES = ("zone-a", "zone-b", "zone-c")
-_ON_EVERY_NODE = {"karpenter.sh/registered": "true", INITIALIZED_LABEL: "true"}
 _AUTO_MODE_MAX_PODS = 110
 _AUTO_MODE_TOO_SMALL = (".nano", ".micro", ".small")
 _NO_EFFECT_ON_PLANS = (
+    "spec.disruption.budgets",
     "spec.disruption.consolidationPolicy",
     "spec.replicas",
     "spec.template.metadata",
@@ -248,7 +248,7 @@ class _PoolCatalog:
         if region := self._region():
             labels[REGION] = region
         if self._is_real:
-            labels |= _ON_EVERY_NODE
+            labels |= LIFECYCLE_LABELS
         if ref.get("group") and ref.get("kind"):
             labels[f"{ref['group']}/{ref['kind'].lower()}"] = ref.get("name", "")
         if self._auto_mode:

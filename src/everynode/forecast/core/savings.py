@@ -8,7 +8,9 @@ from everynode.cache.store import Store
 from everynode.forecast.core.demand import pods_by_workload
 from everynode.forecast.core.inputs import PlanInput
 from everynode.model.catalog import Catalog
+from everynode.model.daemonsets import DAEMONSET
 from everynode.model.karpenter import CAPACITY_TYPE, NODE_CLAIM, NODE_POOL
+from everynode.model.node_removal import is_being_removed
 from everynode.model.nodes import INSTANCE_TYPE, Node
 from everynode.model.policies import DISRUPTION_BUDGET
 from everynode.model.records import Key
@@ -16,6 +18,7 @@ from everynode.placement.evictability import DO_NOT_DISRUPT, marked_do_not_disru
 from everynode.placement.reservation_cache import ReservationCache
 from everynode.solver.consolidation import after_moves, consolidate
 from everynode.solver.consolidation_input import (
+    ConsolidationInput,
     PoolAllowance,
     consolidation_input,
     instance_type_of,
@@ -23,8 +26,9 @@ from everynode.solver.consolidation_input import (
 )
 from everynode.solver.moves import Move
 from everynode.solver.snapshot import Snapshot
-from everynode.solver.snapshot_changes import bound, closing, launch_name, launched
+from everynode.solver.snapshot_changes import bound, closing, draining, launch_name, launched
 from everynode.solver.solution import Offering, Solution
+from everynode.solver.solve import solve
 
 _MOST_SEARCHES = 6
 """The most consolidation searches in one plan. It limits the time that a large dump takes."""
@@ -106,6 +110,10 @@ def savings(
         given.now,
         following_schedulers={pod.requirements.scheduler_name for pod in cluster.pods.values()},
     )
+    leaving = {name for name, node in nodes.items() if is_being_removed(node)}
+    search, receiving = _after_drains(search, leaving)
+    blocked |= dict.fromkeys(nodes.keys() & {*solution.on_existing, *receiving}, "other pods need its room")
+    blocked |= dict.fromkeys(leaving, "it is already being removed")
     moves: list[Move] = []
     for _ in range(_MOST_SEARCHES):
         result = consolidate(search)
@@ -122,6 +130,22 @@ def savings(
         complete=complete,
         notes=list(_notes(given, snapshot, nodes.values())) if moves else [],
     )
+
+
+def _after_drains(
+    search: ConsolidationInput, leaving: Collection[str]
+) -> tuple[ConsolidationInput, Collection[str]]:
+    """Place the pods of nodes that are being removed. Return the new input, and the nodes that get them.
+
+    Otherwise a replacement that is waiting for those pods would count as an empty node.
+    """
+    snapshot = draining(search.snapshot, leaving)
+    pods = tuple(pod for pod in snapshot.pods if pod.key not in search.unjudged)
+    placed = solve(replace(snapshot, pods=pods)) if pods else Solution((), {}, (), 0.0)
+    snapshot = bound(launched(snapshot, placed.on_existing, placed.launches))
+    snapshot = closing(snapshot, set(map(launch_name, placed.launches)))
+    candidates = search.candidates.difference(leaving, placed.on_existing)
+    return replace(search, snapshot=snapshot, candidates=candidates), placed.on_existing.keys()
 
 
 def _described(snapshot: Snapshot, node: Node) -> RemovedNode:
@@ -155,6 +179,9 @@ def _notes(given: PlanInput, snapshot: Snapshot, nodes: Iterable[Node]) -> Itera
     yield from (f"A budget that cannot be read was left out: {each}." for each in given.budget_faults)
     if not (given.disruption_budgets or given.budget_faults):
         yield "The input has no PodDisruptionBudget, so none was taken into account."
+    cluster = given.cluster
+    if any(pod.is_daemon and not cluster.owner_of(pod, DAEMONSET) for pod in cluster.pods.values()):
+        yield "The input lacks the DaemonSets of some pods, so replacement nodes have no room for those."
     types = (instance_type_of(snapshot, node) for node in nodes if node.labels.get(CAPACITY_TYPE) == "spot")
     if any(listed and listed.labels.get(CAPACITY_TYPE) != "spot" for listed in types):
         yield "The catalog has no spot price for some spot nodes, so they are priced as on-demand."

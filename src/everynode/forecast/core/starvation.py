@@ -10,6 +10,7 @@ from everynode.model.pods import Pod
 from everynode.model.quantities import describe_resources, minus, shortfall, total
 from everynode.model.records import Key
 from everynode.model.requests import clashing_ports
+from everynode.model.times import Instant
 from everynode.placement.daemon_reservation import Hold, NodeReservations
 from everynode.placement.evictability import EvictionBlocker, eviction_blocker
 from everynode.placement.node_shortfall import can_preempt, node_shortfall_of
@@ -51,7 +52,7 @@ def starved_new_nodes(solution: Solution) -> set[Starved]:
     }
 
 
-def pods_to_move(reservations: ReservationCache, starved: Iterable[Starved]) -> list[Pod]:
+def pods_to_move(reservations: ReservationCache, starved: Iterable[Starved], now: Instant) -> list[Pod]:
     """Return the fewest pods that must leave each of these nodes for its starved daemons to fit.
 
     A node contributes none if no set of movable pods makes enough room.
@@ -61,16 +62,20 @@ def pods_to_move(reservations: ReservationCache, starved: Iterable[Starved]) -> 
         daemons_by_node[each.node].add(each.daemon)
     nodes = reservations.cluster.nodes
     return [
-        pod for name, keys in daemons_by_node.items() for pod in _victims(reservations, nodes[name], keys)
+        pod
+        for name, keys in daemons_by_node.items()
+        for pod in _victims(reservations, nodes[name], keys, now)
     ]
 
 
-def _victims(reservations: ReservationCache, node: Node, daemons: Collection[Key]) -> Sequence[Pod]:
+def _victims(
+    reservations: ReservationCache, node: Node, daemons: Collection[Key], now: Instant
+) -> Sequence[Pod]:
     """Return the pods that must leave the node for these daemons to fit, or none if no set will do."""
     room = reservations.of(node)
     unfit = [hold for hold in room.unfit if hold.daemon.key in daemons]
     occupants = sorted(reservations.cluster.node_info(node.name).pods.values(), key=lambda pod: pod.key)
-    movable = [pod for pod in occupants if pod.active and not eviction_blocker(pod, _MOVABLE_AT_A_COST)]
+    movable = [pod for pod in occupants if pod.active and not eviction_blocker(pod, now, _MOVABLE_AT_A_COST)]
     ports = [port for hold in unfit for port in hold.requirements.ports]
     on_its_ports = [pod for pod in movable if clashing_ports(ports, pod.requirements.ports)]
     terminating = [pod.requirements.requests for pod in occupants if pod.deleted is not None]

@@ -28,7 +28,7 @@ class ProvisionerSettings:
         "30s", "Replace a node once a daemon's pod has had no room on it for this long."
     )
     unhealthy_after: float = duration_flag(
-        "30m", "Replace a node that has not been Ready for this long. 0 turns this off."
+        "30m", "Replace a node that has been unhealthy for this long. 0 turns this off."
     )
     leak_after: float = duration_flag("2m", "Terminate a machine of ours that is this old and has no claim.")
     ec2_launch_template: str = flag(

@@ -4,7 +4,7 @@ import pytest
 
 from everynode.controllers.cleanup import plan_cleanup
 from everynode.controllers.guard.core.node_marks import HELD_ANNOTATION, RETRY_AFTER
-from everynode.model.karpenter import INITIALIZED_LABEL, POOL_LABEL, UNREGISTERED
+from everynode.model.karpenter import INITIALIZED_LABEL, KARPENTER_POOL_HASH, POOL_LABEL, UNREGISTERED
 from everynode.placement.evictability import DO_NOT_DISRUPT
 from tests.support import views
 from tests.support.autoscalers.pools import node_pool
@@ -20,9 +20,9 @@ READY = daemon_pod(AGENT, "n")
 TOLERANT = agent(tolerations=[{"operator": "Exists"}])
 
 
-def pool_node(annotations=None, initialized=True, **more):
+def pool_node(annotations=None, initialized=True, hash_key=KARPENTER_POOL_HASH, **more):
     labels = {POOL_LABEL: "default"} | ({INITIALIZED_LABEL: "true"} if initialized else {})
-    return node("n", labels=labels, annotations=annotations, **more)
+    return node("n", labels=labels, annotations={hash_key: "1", **(annotations or {})}, **more)
 
 
 CASES = {
@@ -55,10 +55,10 @@ def test_cleanup_removes_only_the_guards_mark(annotations, wanted):
     assert annotations_of(plan_cleanup(views.cluster_of(pool_node(annotations)))) == wanted
 
 
-def refused_mark(consolidate_after, initialized=True):
+def refused_mark(consolidate_after, **node_fields):
     """Return a scene in which the API server has refused to mark a held node, and the Events of that."""
     pool = node_pool(consolidate_after=consolidate_after)
-    scene = Scene(pool, pool_node(initialized=initialized), AGENT, STARTING)
+    scene = Scene(pool, pool_node(**node_fields), AGENT, STARTING)
     (patch,) = scene.guard.marks.plan(T0)
     assert scene.review(WEB, at=MAX_READY_HOLD - 1) == "not-ready"
     return scene, scene.guard.marks.record_refusal(patch, "forbidden", T0)
@@ -76,16 +76,17 @@ def test_a_refused_mark_is_reported_on_the_daemonset_too_and_tried_again_later()
 
 
 @pytest.mark.parametrize(
-    ("consolidate_after", "initialized", "opens_at"),
+    ("consolidate_after", "node_fields", "opens_at"),
     [
-        ("0s", True, 10),
-        ("1m", True, 60),
-        ("Never", True, MAX_READY_HOLD),
-        ("0s", False, MAX_READY_HOLD),
+        ("0s", {}, 10),
+        ("1m", {}, 60),
+        ("Never", {}, MAX_READY_HOLD),
+        ("0s", {"initialized": False}, MAX_READY_HOLD),
+        ("0s", {"hash_key": "not-karpenters"}, MAX_READY_HOLD),
     ],
 )
-def test_an_unmarked_node_is_opened_before_karpenter_can_remove_it(consolidate_after, initialized, opens_at):
-    scene, _ = refused_mark(consolidate_after, initialized)
+def test_an_unmarked_node_is_opened_before_karpenter_can_remove_it(consolidate_after, node_fields, opens_at):
+    scene, _ = refused_mark(consolidate_after, **node_fields)
     scene.guard.sweep(T0 + 1)
     assert [scene.review(WEB, at) for at in (opens_at - 1, opens_at)] == ["not-ready", "admit"]
 

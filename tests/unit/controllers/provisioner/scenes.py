@@ -50,11 +50,14 @@ def claim(
     return stored(body, status=status, **stored_as)
 
 
-def node(name="n", kind="small", ready=True, labels=None, created=None, since=T0, **fields):
+def node(name="n", kind="small", ready=True, labels=None, created=None, since=T0, checks=None, **fields):
     labels = {POOL_LABEL: "general", INSTANCE_TYPE: kind, **(labels or {})}
     body = objects.node(name, labels=labels, providerID=f"test:///{name}", **fields)
-    readiness = {"type": "Ready", "status": str(ready), "lastTransitionTime": format_instant(since)}
-    return stored(body, created, status={"conditions": [readiness]})
+    conditions = [
+        {"type": each, "status": str(status), "lastTransitionTime": format_instant(since)}
+        for each, status in {"Ready": ready, **(checks or {})}.items()
+    ]
+    return stored(body, created, status={"conditions": conditions})
 
 
 def member(name="n", **fields):
@@ -64,6 +67,12 @@ def member(name="n", **fields):
 def workload(name="web", on="n", owner=WEB, created=None, deleted=None, **spec):
     pod = objects.pod(name, labels={"app": "web"}, nodeName=on, **spec)
     return stored(pod, created, deleted, owner, running())
+
+
+def protected_for(duration, name="web", **spec):
+    """A workload that started at T0, with a duration as its do-not-disrupt annotation."""
+    pod = workload(name, annotations={"karpenter.sh/do-not-disrupt": duration}, **spec)
+    return merged(pod, {"status": {"startTime": format_instant(T0)}})
 
 
 def unscheduled(reason="Unschedulable"):

@@ -13,6 +13,7 @@ from tests.support import objects
 from tests.support.views import T0, daemon_pod, running, stored
 from tests.unit.controllers.provisioner.scenes import (
     TIMEOUT,
+    UNHEALTHY_AFTER,
     Scene,
     claim,
     member,
@@ -30,6 +31,7 @@ from tests.unit.controllers.provisioner.test_disruption import (
     budgets,
     consolidating,
     expired,
+    too_small,
 )
 
 STARTED, DRAINED, CANCELLED = (
@@ -109,6 +111,38 @@ def test_the_recheck_cancels_a_command_and_untaints_its_node(upset, why):
     scene.put(*upset(scene.boot(new)))
     assert (scene.disrupt(T0 + 1), is_held(scene)) == (CANCELLED, (False, False))
     assert why in scene.events[-1].message
+
+
+FAULTY = [*member(checks={"KernelReady": False}), workload()]
+REASONS = {
+    "still too small": (too_small(), [], "TooSmall"),
+    "a workload has shrunk": (too_small(), [workload("web-n", cpu="1")], "DisruptionCancelled"),
+    "the daemon has shrunk": (
+        too_small(),
+        [
+            objects.daemonset("logs", cpu="50m"),
+            daemon_pod(objects.daemonset("logs", cpu="50m"), "n", bound=False),
+        ],
+        "DisruptionCancelled",
+    ),
+    "still unhealthy": (FAULTY, [], "Unhealthy"),
+    "healthy again": (FAULTY, [node(taints=DISRUPTED_TAINT)], "DisruptionCancelled"),
+}
+
+
+@pytest.mark.parametrize(("manifests", "changes", "want"), REASONS.values(), ids=REASONS)
+def test_the_reason_is_checked_again_before_the_drain(manifests, changes, want):
+    scene, now = Scene(pool(disruption={"consolidateAfter": "1h"}), *manifests), T0 + UNHEALTHY_AFTER
+    assert scene.disrupt(now) == STARTED
+    scene.put(daemon_pod(LOGS, scene.boot(scene.created[0], now)), *changes)
+    assert scene.disrupt(now + 1) == [f"{want} n"]
+
+
+def test_a_terminating_pod_gets_no_place_in_the_planned_moves():
+    leaving = workload("leaving", "o", cpu="500m", deleted=T0 + 30)
+    scene = Scene(pool(), *expired(), workload("web-n", cpu="500m"), *member("o"), leaving)
+    assert scene.disrupt() == ["DisruptionStarted n"]
+    assert list(moves_of(scene.state.claims["n"])["o"].values()) == [1]
 
 
 def test_a_budget_that_closes_meanwhile_holds_back_the_drain():

@@ -5,6 +5,7 @@ import pytest
 from everynode.controllers.provisioner.core.disruption.candidates import SETTLED_AFTER
 from everynode.controllers.provisioner.core.pools import plan_pool_update
 from everynode.model.disruption_commands import command_of
+from everynode.model.karpenter import LIFECYCLE_LABELS
 from everynode.model.times import parse_instant
 from everynode.placement.scope import Scope
 from tests.support import objects
@@ -18,6 +19,7 @@ from tests.unit.controllers.provisioner.scenes import (
     member,
     node,
     pool,
+    protected_for,
     unscheduled,
     waiting,
     workload,
@@ -120,6 +122,12 @@ REPLACEMENTS = {
     "cordoned": ([*too_small(), node(unschedulable=True)], {}),
     "the node is marked": ([*too_small(), node(annotations=KEPT)], BLOCKED),
     "a pod is marked": (too_small(annotations=KEPT), BLOCKED),
+    "its mark lasts longer": ([*too_small(), protected_for("31s", "web-n", cpu="1900m")], BLOCKED),
+    "its mark has run out": ([*too_small(), protected_for("30s", "web-n", cpu="1900m")], TOO_SMALL),
+    "a node of 0.1.0 lacks the labels that a daemon selects": (
+        [objects.daemonset("logs", cpu="400m", nodeSelector=LIFECYCLE_LABELS), *too_small()[1:]],
+        {},
+    ),
     "a pod has no controller": (too_small(owner=None), BLOCKED),
     "a disruption budget allows it": ([*too_small(), disruption_budget(1)], TOO_SMALL),
     "a disruption budget forbids it": ([*too_small(), disruption_budget(0)], BLOCKED),
@@ -308,6 +316,10 @@ OUTAGES = {
         [budgets({"nodes": "0", "reasons": ["Drifted"]}), *fleet(5, 1)],
         {"n0": "Unhealthy"},
     ),
+    "a failed check counts towards the stop": (
+        [ALL, *fleet(5, 1), node("n1", checks={"KernelReady": False})],
+        {"n0": "blocked", "n1": "blocked"},
+    ),
     "it is marked": ([*fleet(5, 1), claim("n0", annotations=KEPT)], {"n0": "blocked"}),
 }
 
@@ -316,6 +328,26 @@ OUTAGES = {
 def test_which_unhealthy_nodes_are_replaced(manifests, want):
     scene = Scene(pool(), *manifests)
     assert (chosen(scene, T0 + UNHEALTHY_AFTER - 1), chosen(scene, T0 + UNHEALTHY_AFTER)) == ({}, want)
+
+
+@pytest.mark.parametrize(
+    ("condition", "status", "after"),
+    [
+        ("Ready", "Unknown", 1800),
+        ("ContainerRuntimeReady", False, 1800),
+        ("KernelReady", False, 1800),
+        ("NetworkingReady", False, 1800),
+        ("StorageReady", False, 1800),
+        ("AcceleratedHardwareReady", False, 600),
+        ("KernelReady", True, None),
+        ("KernelReady", "Unknown", None),
+        ("MemoryPressure", False, None),
+    ],
+)
+def test_the_conditions_that_make_a_node_unhealthy(condition, status, after):
+    scene = Scene(pool(), *member(checks={condition: status}), workload())
+    assert chosen(scene, T0 + (after or 9999) - 1) == {}
+    assert chosen(scene, T0 + (after or 9999)) == ({"n": "Unhealthy"} if after else {})
 
 
 def consolidating(**disruption):

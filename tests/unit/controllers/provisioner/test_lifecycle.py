@@ -3,6 +3,7 @@ import pytest
 from everynode.controllers.provisioner.core.draining import DETACH_TIMEOUT, EXCLUDE_FROM_LOAD_BALANCERS
 from everynode.controllers.provisioner.core.garbage_collection import collect_garbage
 from everynode.controllers.provisioner.core.lifecycle import Lifecycle
+from everynode.model.karpenter import LIFECYCLE_LABELS, REGISTERED_LABEL
 from everynode.model.machines import Machine
 from everynode.model.nodes import INSTANCE_TYPE, ZONE
 from everynode.reconcile.actions import Outcome, Result
@@ -15,6 +16,7 @@ from tests.unit.controllers.provisioner.scenes import (
     member,
     node,
     pool,
+    protected_for,
     summary,
     waiting,
     workload,
@@ -41,7 +43,11 @@ CASES = {
     "never launched": ([claim(stages=0)], TIMEOUT, GIVE_UP),
     "booting": ([claim(stages=1)], TIMEOUT - 1, []),
     "never registers": ([claim(stages=1)], TIMEOUT, GIVE_UP),
-    "joined, however late": ([claim(stages=1), node()], TIMEOUT, ["Patch NodeClaim n Registered"]),
+    "joined, however late": (
+        [claim(stages=1), node()],
+        TIMEOUT,
+        ["Patch Node n", "Patch NodeClaim n Registered"],
+    ),
     "another's node": ([claim(stages=1), node("other")], 0, []),
     "not Ready": ([claim(stages=2), node(ready=False)], 0, STILL_STARTING),
     "a startup taint": ([claim(stages=2, spec=STARTUP), node(taints=["cni:NoSchedule"])], 0, STILL_STARTING),
@@ -53,6 +59,11 @@ CASES = {
     "a device is missing": ([claim(stages=2, spec=GPU), node()], 0, STILL_STARTING),
     "a lasting taint": (
         [claim(stages=2), node(taints=["team=a:NoSchedule"])],
+        0,
+        ["Patch Node n", "Patch NodeClaim n Initialized"],
+    ),
+    "labelled before a restart": (
+        [claim(stages=2), node(labels=LIFECYCLE_LABELS)],
         0,
         ["Patch NodeClaim n Initialized"],
     ),
@@ -102,6 +113,8 @@ CASES = {
     ),
     "closed": ([DELETED, TAINTED, workload()], 0, ["Evict Pod web"]),
     "a marked pod": ([DELETED, TAINTED, workload(annotations=KEPT)], 9999, ["DrainBlocked"]),
+    "a pod is marked for a while": ([DELETED, TAINTED, protected_for("5m")], 299, ["DrainBlocked"]),
+    "its mark has run out": ([DELETED, TAINTED, protected_for("5m")], 300, ["Evict Pod web"]),
     "a pod is stopping": ([DELETED, TAINTED, workload(deleted=T0 + 30)], 89, []),
     "a pod never stops": ([DELETED, TAINTED, workload(deleted=T0 + 30)], 90, ["TerminateMachine"]),
     "a tolerant pod": ([DELETED, TAINTED, workload(created=T0 - 1, **ANYWHERE)], 0, ["Evict Pod web"]),
@@ -162,7 +175,8 @@ def test_a_node_gets_its_claims_labels_annotations_and_taints(joins_with, labels
     scene = Scene(claim(stages=1, spec=spec, annotations={"a": "b"}), joined)
     [[to_node], [to_claim]] = scene.lifecycle.plan("n", T0).steps
     assert [taint["key"] for taint in to_node.body["spec"]["taints"]] == want
-    assert to_node.body["metadata"] == {"labels": claim()["metadata"]["labels"], "annotations": {"a": "b"}}
+    labels = {**claim()["metadata"]["labels"], REGISTERED_LABEL: "true"}
+    assert to_node.body["metadata"] == {"labels": labels, "annotations": {"a": "b"}}
     assert to_claim.body["status"]["nodeName"] == "ip-1"
 
 

@@ -3,7 +3,7 @@ import pytest
 from everynode.controllers.provisioner.core.batcher import Batcher
 from everynode.controllers.provisioner.core.launch_delay import LAUNCH_DELAY
 from everynode.model.fingerprints import fingerprint
-from everynode.model.karpenter import CAPACITY_TYPE, NODE_CLAIM
+from everynode.model.karpenter import CAPACITY_TYPE, LIFECYCLE_LABELS, NODE_CLAIM, REGISTERED_LABEL
 from everynode.model.nodes import INSTANCE_TYPE, ZONE
 from everynode.model.pods import POD
 from everynode.reconcile.actions import Outcome, Result
@@ -228,3 +228,19 @@ def test_shortages_lead_through_every_zone_to_on_demand_without_being_capped():
         assert [each.events[0].reason for each in scene.lifecycle.plan(name, T0).actions] == ["NoCapacity"]
         scene.cluster.remove(NODE_CLAIM, name)
     assert len(tried) == 4 and "on-demand" in tried
+
+
+@pytest.mark.parametrize("label", LIFECYCLE_LABELS)
+def test_a_first_node_is_sized_for_pods_and_daemons_that_select_karpenters_labels(label):
+    selector = {label: "true"}
+    daemon = objects.daemonset("logs", cpu="400m", nodeSelector=selector)
+    scene = Scene(pool(), daemon, waiting(cpu="1900m", nodeSelector=selector))
+    [launched] = scene.round()
+    assert (types([launched]), scene.round(T0 + 1)) == (["medium"], [])
+    assert label not in launched["metadata"]["labels"]
+
+
+@pytest.mark.parametrize(("labels", "held"), [({REGISTERED_LABEL: "true"}, 1), ({}, 0)], ids=["new", "0.1.0"])
+def test_room_is_held_for_a_daemon_that_waits_for_the_initialized_label(labels, held):
+    scene = Scene(pool(), objects.daemonset("logs", nodeSelector=LIFECYCLE_LABELS), *member(labels=labels))
+    assert len(scene.state.reservations.of(scene.cluster.nodes["n"]).holds) == held

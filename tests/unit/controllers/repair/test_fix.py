@@ -39,7 +39,7 @@ def starved(name="n1", **options):
 
 def preview(*manifests, **policy):
     scene = Scene(*manifests)
-    return preview_fix(scene.reservations, scene.scope, replace(FIX, **policy))
+    return preview_fix(scene.reservations, scene.scope, replace(FIX, **policy), NOW)
 
 
 def growing(cpu, **strategy):
@@ -98,7 +98,7 @@ def test_no_room_is_made_for_a_mistyped_request_unless_it_is_allowed(evict, allo
 @pytest.mark.parametrize(("at_once", "want"), [(1, "default/logs"), (2, None)])
 def test_an_update_that_is_stuck_on_a_failed_node_is_not_waited_for(at_once, want):
     scene = Scene(*growing("200m", rollingUpdate={"maxUnavailable": at_once}))
-    _, later = preview_fix(scene.reservations, scene.scope, FIX).fixes
+    _, later = preview_fix(scene.reservations, scene.scope, FIX, NOW).fixes
     assert (
         stalled_update(scene.reservations, later, []),
         stalled_update(scene.reservations, later, ["n1"]),

@@ -219,7 +219,7 @@ def test_the_zone_is_fixed_only_if_a_pod_depends_on_it():
 def test_fix_offers_to_move_a_large_pod_only_where_rightsize_runs():
     scene = Starved(sizes=["3800m"])
     policy = replace(POLICY, only_daemonsets=["obs/agent"])
-    (fix,) = preview_fix(scene.reservations, Scope(), policy).fixes
+    (fix,) = preview_fix(scene.reservations, Scope(), policy, scene.now).fixes
     assert [pod.name for pod in fix.plan.without_destination] == ["n0-0"]
     scene.put(pool())
-    assert list(preview_fix(scene.reservations, Scope(), policy).blocked) == ["n0"]
+    assert list(preview_fix(scene.reservations, Scope(), policy, scene.now).blocked) == ["n0"]

@@ -6,7 +6,7 @@ from enum import StrEnum
 from everynode.controllers.guard.core.holds import HoldPolicy, ready_since
 from everynode.controllers.guard.core.node_view import ReviewedNode
 from everynode.model.daemonsets import DAEMONSET, DaemonSet
-from everynode.model.karpenter import INITIALIZED_LABEL, NODE_POOL, POOL_LABEL
+from everynode.model.karpenter import INITIALIZED_LABEL, KARPENTER_POOL_HASH, NODE_POOL, POOL_LABEL
 from everynode.model.nodes import Node
 from everynode.model.pods import POD, Pod
 from everynode.model.times import Instant
@@ -116,6 +116,8 @@ class ReadinessPolicy:
         """
         if node.uid not in self.unmarkable or DO_NOT_DISRUPT in node.annotations:
             return False
+        if KARPENTER_POOL_HASH not in node.annotations:
+            return False  # Our provisioner keeps a node that refused pods are waiting for.
         pool = self._cluster.table(NODE_POOL).get(node.labels.get(POOL_LABEL, ""))
         if pool is None or pool.consolidate_after is None or INITIALIZED_LABEL not in node.labels:
             return False

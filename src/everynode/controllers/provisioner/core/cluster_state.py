@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from everynode.cache.store import Store
 from everynode.controllers.provisioner.core.node_classes import NodeClasses
 from everynode.model.catalog import Catalog
@@ -45,6 +47,10 @@ def is_waiting(pod: Pod) -> bool:
 def has_disrupted_taint(node: Node) -> bool:
     """Return whether the node has the provisioner's own taint. See also `is_being_removed`."""
     return any(taint.key == DISRUPTED_TAINT.key for taint in node.taints)
+
+
+def without_disrupted_taint(node: Node) -> Node:
+    return replace(node, taints=tuple(taint for taint in node.taints if taint.key != DISRUPTED_TAINT.key))
 
 
 class ClusterState:

@@ -10,6 +10,7 @@ from everynode.controllers.provisioner.core.cluster_state import (
     DISRUPTED_TAINT,
     ClusterState,
     has_disrupted_taint,
+    without_disrupted_taint,
 )
 from everynode.model.karpenter import NODE_CLAIM, NodeClaim
 from everynode.model.nodes import NODE, Node
@@ -18,7 +19,7 @@ from everynode.model.records import key_of
 from everynode.model.taints import untolerated
 from everynode.model.times import Instant
 from everynode.model.volumes import VOLUME_CLAIM
-from everynode.placement.evictability import DO_NOT_DISRUPT, marked_do_not_disrupt
+from everynode.placement.evictability import DO_NOT_DISRUPT, is_protected
 from everynode.reconcile.actions import Delete, EventSpec, Evict, Outcome, Patch, Plan, Result
 
 EXCLUDE_FROM_LOAD_BALANCERS = "node.kubernetes.io/exclude-from-external-load-balancers"
@@ -37,7 +38,7 @@ def taint_disrupted(node: Node, why: str) -> Patch:
 
 
 def untaint(node: Node, why: str) -> Patch:
-    taints = [taint for taint in node.taints if taint.key != DISRUPTED_TAINT.key]
+    taints = list(without_disrupted_taint(node).taints)
     return Patch(NODE, node, {"spec": {"taints": msgspec.to_builtins(taints)}}, why=why)
 
 
@@ -99,9 +100,9 @@ class Drain:
             return Plan(events=[_blocked(claim, self._refusal)], wake_at=min(wake_at, self._retry_at))
         first = min(map(_drain_group, pods))
         running = [pod for pod in pods if _drain_group(pod) == first and pod.deleted is None]
-        protected = [pod for pod in running if marked_do_not_disrupt(pod)]
+        protected = [pod for pod in running if is_protected(pod, now)]
         why = f"NodeClaim {claim.name} is deleted"
-        evictions = [Evict(pod, why=why) for pod in running if not marked_do_not_disrupt(pod)]
+        evictions = [Evict(pod, why=why) for pod in running if not is_protected(pod, now)]
         events = [_blocked(claim, f"Pod {pod.key} is marked {DO_NOT_DISRUPT}.") for pod in protected[:1]]
         return Plan([evictions] if evictions else (), events, wake_at)
 
@@ -158,4 +159,4 @@ def _must_leave(pod: Pod, node: Node, began: Instant, now: Instant) -> bool:
     if pod.is_daemon:
         # Only a working kubelet can stop a daemon gracefully.
         return node.ready and not tolerates
-    return marked_do_not_disrupt(pod) or not (tolerates and pod.created >= began)
+    return is_protected(pod, now) or not (tolerates and pod.created >= began)

@@ -19,11 +19,13 @@ from everynode.model.karpenter import (
     INITIALIZED,
     LAUNCH_PLAN,
     LAUNCHED,
+    LIFECYCLE_LABELS,
     MACHINE_FINALIZER,
     NODE_CLAIM,
     POOL_HASH,
     READY,
     REGISTERED,
+    REGISTERED_LABEL,
     UNREGISTERED,
     NodeClaim,
 )
@@ -200,13 +202,14 @@ class Lifecycle:
         return Plan(wake_at=deadline) if now < deadline else self._give_up(claim, "did not register")
 
     def _initialize(self, claim: NodeClaim, node: Node, now: Instant) -> Plan:
-        """Mark the claim as initialized once its node is usable, or record what is missing."""
+        """Mark the node and the claim as initialized once the node is usable, or record what is missing."""
         problem = self._why_not_initialized(claim, node)
         if not problem:
             status = {"allocatable": format_resources(node.allocatable)}
-            return Plan(
-                [[_stage_patch(claim, INITIALIZED, f"Node {node.name} is ready for pods.", status, now)]]
-            )
+            label = Patch(NODE, node, {"metadata": {"labels": LIFECYCLE_LABELS}}, why="it is initialized")
+            record = _stage_patch(claim, INITIALIZED, f"Node {node.name} is ready for pods.", status, now)
+            is_labelled = LIFECYCLE_LABELS.items() <= node.labels.items()
+            return Plan([[record]] if is_labelled else [[label], [record]])
         deadline = claim.created + self._timeout
         # A pod on a dead node is terminating for ever, so it must not keep the machine.
         in_use = any(pod.active for pod in self._state.workloads_on(node))
@@ -264,7 +267,8 @@ def _register(claim: NodeClaim, node: Node, now: Instant) -> Plan:
     if kept_empty and node.labels.get(DO_NOT_SYNC_TAINTS) != "true":
         given += claim.startup_taints
     taints = {(each.key, each.effect): each for each in (*node.taints, *given) if each.key != UNREGISTERED}
-    labels = {key: value for key, value in claim.labels.items() if key not in node.labels}
+    wanted = {**claim.labels, REGISTERED_LABEL: "true"}
+    labels = {key: value for key, value in wanted.items() if key not in node.labels}
     annotations = dict(claim.annotations.items() - node.annotations.items())
     for own in (LAUNCH_PLAN, LAUNCH_RECORD, POOL_HASH):
         annotations.pop(own, None)

@@ -12,6 +12,7 @@ from everynode.model.karpenter import INITIALIZED, NodeClaim
 from everynode.model.planned_moves import moves_of
 from everynode.model.pods import Pod
 from everynode.model.times import Instant
+from everynode.placement.daemon_disruption import active_workloads
 
 FILLING_FOR = 15.0
 """How many seconds a scheduler may take to fill a new node. A pod's back-off lasts up to ten seconds."""
@@ -43,7 +44,7 @@ def nominate(state: ClusterState, pods: Iterable[Pod], now: Instant) -> dict[str
     nominations: dict[str, list[Pod]] = defaultdict(list)
     for name, planned in _planned_pods(state, now).items():
         node = state.node_named(name)
-        arrived = Counter(map(fingerprint, state.workloads_on(node) if node else ()))
+        arrived = Counter(map(fingerprint, active_workloads(state.cluster, node) if node else ()))
         for key, count in (planned - arrived).items():
             group = left.get(key, [])
             for _ in range(min(count, len(group))):

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.node_classes import spec_hash
 from everynode.model.catalog import Catalog
-from everynode.model.karpenter import CAPACITY_TYPE, NODE_POOL, POOL_LABEL, NodePool
+from everynode.model.karpenter import CAPACITY_TYPE, LIFECYCLE_LABELS, NODE_POOL, POOL_LABEL, NodePool
 from everynode.model.nodes import HOSTNAME, INSTANCE_TYPE, ZONE, Node
 from everynode.model.pool_observations import OBSERVATIONS_ANNOTATION, PoolObservations, encode_observations
 from everynode.model.quantities import MEMORY, describe_resources, larger, total
@@ -133,7 +133,11 @@ def _late_label_keys(state: ClusterState, pool: NodePool) -> set[str]:
             keys.update(requirements.node_selector, (each.key for each in asked))
     required = (each.key for each in pool.requirements)
     return keys.difference(
-        _SET_AT_LAUNCH, state.node_classes.catalog_for(pool).label_keys, pool.node_labels, required
+        _SET_AT_LAUNCH,
+        LIFECYCLE_LABELS,
+        state.node_classes.catalog_for(pool).label_keys,
+        pool.node_labels,
+        required,
     )
 
 

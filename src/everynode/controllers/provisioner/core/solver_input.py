@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.pool_observer import observe, with_observations
 from everynode.controllers.provisioner.core.unsupported_labels import launcher_requirements
-from everynode.model.karpenter import INITIALIZED, NodePool
+from everynode.model.karpenter import INITIALIZED, LIFECYCLE_LABELS, NodePool
 from everynode.model.pods import Pod
 from everynode.model.times import Instant
 from everynode.solver.snapshot import Snapshot, UnavailableOffering, take_snapshot
@@ -74,4 +74,5 @@ def _as_launchable(state: ClusterState, cloud: CloudState, pool: NodePool, now: 
     """Return the pool with its observations, and limited to what the launcher can provide."""
     pool = with_observations(pool, observe(state, pool, now), state.node_classes.catalog_for(pool))
     pool = state.node_classes.limit(pool, cloud.zones)
-    return replace(pool, requirements=(*pool.requirements, *launcher_requirements(state, pool)))
+    requirements = (*pool.requirements, *launcher_requirements(state, pool))
+    return replace(pool, requirements=requirements, late_labels={**pool.late_labels, **LIFECYCLE_LABELS})

@@ -17,6 +17,7 @@ from everynode.model.node_removal import is_being_removed
 from everynode.model.nodes import Node
 from everynode.model.quantities import Resources
 from everynode.model.records import Key
+from everynode.model.times import Instant
 from everynode.model.workloads import resolve_budget
 from everynode.placement.daemon_reservation import Hold
 from everynode.placement.filters import Filters
@@ -59,7 +60,7 @@ def daemons_short_of_room(
     ]
 
 
-def preview_fix(reservations: ReservationCache, scope: Scope, policy: Policy) -> FixPreview:
+def preview_fix(reservations: ReservationCache, scope: Scope, policy: Policy, now: Instant) -> FixPreview:
     """Plan for every node that lacks room for one of `policy.only_daemonsets`.
 
     No two nodes count on the same free room elsewhere. Each may use the whole of a disruption budget, because
@@ -78,7 +79,7 @@ def preview_fix(reservations: ReservationCache, scope: Scope, policy: Policy) ->
         starved = daemons_short_of_room(reservations, node, daemonsets)
         if not starved:
             continue
-        plan = _plan_for(reservations, scope, policy, node, starved, moves)
+        plan = _plan_for(reservations, scope, policy, node, starved, moves, now)
         helped = plan.daemons if isinstance(plan, EvictionPlan) else ()
         if isinstance(plan, EvictionPlan):
             fixes.append(NodeFix(name, plan, resources_to_free(reservations, reservations.of(node), helped)))
@@ -132,13 +133,14 @@ def _plan_for(
     node: Node,
     starved: Sequence[Hold],
     moves: ExpectedMoves,
+    now: Instant,
 ) -> EvictionPlan | NoEvictionPlan:
     if not node.ready:
         return NoEvictionPlan("the node is not Ready")
     if node.cordoned and not cordon_is_ours(node):
         return NoEvictionPlan("someone else has cordoned the node")
     capacity_first = rightsize_runs(reservations.cluster, policy)
-    search = VictimSearch(reservations, scope, policy, reservations.of(node), moves, capacity_first)
+    search = VictimSearch(reservations, scope, policy, reservations.of(node), moves, now, capacity_first)
     return search.plan(starved, policy.max_evictions)
 
 

@@ -358,7 +358,7 @@ class RepairPlanner:
             return NoEvictionPlan(f"{used} pods have lately been evicted from the node, which is the cap")
         expected = ExpectedMoves(self._cluster, history.expected_moves(now))
         capacity_first = self._requests.comes_first(room.node, now)
-        search = VictimSearch(self._reservations, self._scope, policy, room, expected, capacity_first)
+        search = VictimSearch(self._reservations, self._scope, policy, room, expected, now, capacity_first)
         return search.plan(starved, min(policy.max_evictions - used, policy.evictions_per_minute))
 
     def _cordon_and_evict(

@@ -14,6 +14,7 @@ from everynode.model.quantities import Resources, describe_resources, larger, sh
 from everynode.model.requests import clashing_ports
 from everynode.model.rightsize import RIGHTSIZE_ANNOTATION
 from everynode.model.taints import CORDON, untolerated
+from everynode.model.times import Instant
 from everynode.model.workloads import REPLICA_FAILURE
 from everynode.placement.daemon_disruption import (
     active_workloads,
@@ -81,10 +82,11 @@ class VictimSearch:
         policy: Policy,
         room: NodeReservations,
         expected_moves: ExpectedMoves,
+        now: Instant,
         capacity_first: bool = False,
     ) -> None:
         self._reservations, self._scope, self._policy = reservations, scope, policy
-        self._room, self._node = room, room.node
+        self._room, self._node, self._now = room, room.node, now
         self._expected_moves, self._capacity_first = expected_moves, capacity_first
         self._budgets = Budgets(reservations.cluster)
 
@@ -206,7 +208,7 @@ class VictimSearch:
 
     def _why_not_evictable(self, pod: Pod, daemon_priority: int) -> str | None:
         """Return why the pod must stay, in words that follow its name, or None if it may be evicted."""
-        if blocker := eviction_blocker(pod, self._policy.waived):
+        if blocker := eviction_blocker(pod, self._now, self._policy.waived):
             return blocker.value
         if not self._scope.covers_workload(self._reservations.cluster, pod):
             return "is exempt"

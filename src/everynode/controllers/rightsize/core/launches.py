@@ -13,7 +13,7 @@ from everynode.controllers.rightsize.core.fleet import KarpenterFleet
 from everynode.controllers.rightsize.core.marks import mark_annotations
 from everynode.model.catalog import Catalog
 from everynode.model.fingerprints import digest
-from everynode.model.karpenter import NODE_POOL, POOL_LABEL, NodePool
+from everynode.model.karpenter import KARPENTER_POOL_HASH, NODE_POOL, POOL_LABEL, NodePool
 from everynode.model.quantities import Resources, format_resources
 from everynode.model.records import Json, Labels
 from everynode.model.rightsize import (
@@ -32,7 +32,6 @@ MOST_ATTEMPTS = 3
 """How often the same claim is created within `CAP_WINDOW`. Karpenter deletes one that it cannot launch."""
 CLAIM_SHOWS_WITHIN = 10.0
 """How many seconds to wait for the watch to show a claim that is in the log."""
-POOL_HASH = "karpenter.sh/nodepool-hash"
 _LONGEST_PREFIX = 49
 """A provider may use a claim's name as a label's value, which holds 63 characters."""
 _PROVIDER_LABELS = (
@@ -75,7 +74,7 @@ def claim_manifest(
     labels = {**labels, **pool.node_labels, POOL_LABEL: pool.name}
     if node_class.keys() >= {"group", "kind", "name"}:
         labels[f"{node_class['group']}/{node_class['kind'].lower()}"] = node_class["name"]
-    hashes = {key: value for key, value in pool.annotations.items() if key.startswith(POOL_HASH)}
+    hashes = {key: value for key, value in pool.annotations.items() if key.startswith(KARPENTER_POOL_HASH)}
     mark = mark_annotations(pool.node_annotations, purpose, replaces, smaller_node_holds)
     owner = {"apiVersion": NODE_POOL.api_version, "kind": NODE_POOL.name, "name": pool.name, "uid": pool.uid}
     return {

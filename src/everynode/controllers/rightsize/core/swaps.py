@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from everynode.controllers.rightsize.core.fleet import KarpenterFleet, allowed_types
 from everynode.controllers.rightsize.core.launches import (
-    POOL_HASH,
     LaunchLog,
     claim_manifest,
     custom_labels,
@@ -14,7 +13,14 @@ from everynode.controllers.rightsize.core.marks import mark_annotations
 from everynode.controllers.rightsize.core.miscounts import Miscounts
 from everynode.controllers.rightsize.core.sizing import ClaimSizing, TypeFit
 from everynode.model.catalog import InstanceType
-from everynode.model.karpenter import NODE_CLAIM, NODE_POOL, NodeClaim, NodePool, usage_of
+from everynode.model.karpenter import (
+    KARPENTER_POOL_HASH,
+    NODE_CLAIM,
+    NODE_POOL,
+    NodeClaim,
+    NodePool,
+    usage_of,
+)
 from everynode.model.node_removal import is_being_removed
 from everynode.model.nodes import INSTANCE_TYPE, NODE, Node
 from everynode.model.pods import Pod
@@ -92,7 +98,8 @@ class SwapPlanner:
             pool.grows
             and not claim.ours
             and self._fleet.is_new(claim, now)
-            and claim.annotations.get(POOL_HASH) in (None, pool.annotations.get(POOL_HASH))
+            and claim.annotations.get(KARPENTER_POOL_HASH)
+            in (None, pool.annotations.get(KARPENTER_POOL_HASH))
             and all(each.claim != claim.name for each in logged_launches(pool))
         )
 

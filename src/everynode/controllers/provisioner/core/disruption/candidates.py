@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from everynode.controllers.provisioner.core.cluster_state import ClusterState
+from everynode.controllers.provisioner.core.cluster_state import ClusterState, without_disrupted_taint
 from everynode.controllers.provisioner.core.disruption.context import PassContext
 from everynode.controllers.provisioner.core.drift import PoolHash, pool_drift
 from everynode.controllers.provisioner.core.removals import RemovalReason
 from everynode.model.karpenter import INITIALIZED, NodeClaim, NodePool
-from everynode.model.nodes import Node
+from everynode.model.nodes import ACCELERATORS_READY, Node
 from everynode.model.pods import Pod
 from everynode.model.quantities import Resources, larger
 from everynode.model.times import Instant, format_duration
@@ -28,6 +28,7 @@ from everynode.placement.evictability import (
     Budgets,
     EvictionBlocker,
     eviction_blocker,
+    is_protected,
     marked_do_not_disrupt,
 )
 
@@ -36,7 +37,9 @@ SETTLED_AFTER = 15.0
 MOST_REPLACEMENTS = 3
 """After this many replacements in a row, a node that is still too small is not replaced again."""
 MOST_UNHEALTHY = "20%"
-"""If more nodes than this are not Ready, the fault is probably elsewhere, and none is replaced."""
+"""If more nodes than this are unhealthy, the fault is probably elsewhere, and none is replaced."""
+ACCELERATOR_FAULT_FOR = 600.0
+"""A node with a failed accelerator is replaced after this many seconds at the latest, as in Karpenter."""
 _SOON_AFTER_LAUNCH = 3600.0
 """A replacement that is itself replaced within this many seconds counts towards `MOST_REPLACEMENTS`."""
 _RENEWALS = (RemovalReason.DRIFTED, RemovalReason.EXPIRED)
@@ -85,7 +88,11 @@ class CandidateRules:
         pool, _, node = candidate
         match reason:
             case RemovalReason.UNHEALTHY:
-                return not node.ready
+                return not _is_healthy(node)
+            case RemovalReason.TOO_SMALL:
+                # The command's own taint keeps most daemons off the node, so judge the node without it.
+                reservations, scope = self._state.reservations, self._context.rules.scope
+                return bool(trusted_reservations(reservations, scope, without_disrupted_taint(node)).unfit)
             case RemovalReason.EMPTY:
                 return not self._has_workloads(node)
             case RemovalReason.DRIFTED:
@@ -121,16 +128,19 @@ class CandidateRules:
         if reason is RemovalReason.UNHEALTHY and (outage := self._outage(pool)):
             return outage
         for pod in self._pods_at_stake(node):
-            if blocker := _blocker(pod, reason, claim):
+            if blocker := _blocker(pod, reason, claim, self._context.now):
                 return f"pod {pod.key} {blocker.value}"
         return ""
 
     def _unhealthy(self, candidate: Candidate) -> str:
-        readiness, wait = candidate.node.readiness, self._context.rules.unhealthy_after
-        if not wait or readiness is None or readiness.holds or readiness.since is None:
-            return ""
-        due = self._context.has_come(readiness.since + wait)
-        return f"has not been Ready for {format_duration(wait)}" if due else ""
+        node, usual = candidate.node, self._context.rules.unhealthy_after
+        for condition in (node.readiness, *node.failed_checks) if usual else ():
+            if condition is None or condition.holds or condition.since is None:
+                continue
+            wait = min(usual, ACCELERATOR_FAULT_FOR) if condition.type == ACCELERATORS_READY else usual
+            if self._context.has_come(condition.since + wait):
+                return f"has had {condition.type}={condition.status} for {format_duration(wait)}"
+        return ""
 
     def _too_small(self, candidate: Candidate) -> str:
         starved = self._starved_daemons(candidate.node)
@@ -196,7 +206,7 @@ class CandidateRules:
     def _pods_at_stake(self, node: Node) -> Iterator[Pod]:
         """Yield the node's workloads, and any other pod that is marked do-not-disrupt."""
         for pod in self._state.cluster.node_info(node.name).pods.values():
-            if pod.deleted is None and (pod.is_workload or marked_do_not_disrupt(pod)):
+            if pod.deleted is None and (pod.is_workload or is_protected(pod, self._context.now)):
                 yield pod
 
     def _starved_daemons(self, node: Node) -> Sequence[Hold]:
@@ -216,7 +226,7 @@ class CandidateRules:
         return objections[0] if all(objections) else ""
 
     def _outage(self, pool: NodePool) -> str:
-        """Return a phrase if too many nodes of the pool or the cluster are not Ready, or an empty string."""
+        """Return a phrase if too many nodes of the pool or the cluster are unhealthy, or an empty string."""
         if pool.name not in self._outages:
             self._outages[pool.name] = self._too_many_down(
                 self._state.nodes_in[pool.name], f"NodePool {pool.name}"
@@ -225,10 +235,10 @@ class CandidateRules:
 
     def _too_many_down(self, nodes: Iterable[Node], where: str) -> str:
         started = list(filter(self._state.has_started, nodes))
-        down = sum(not node.ready for node in started)
+        down = sum(not _is_healthy(node) for node in started)
         if down <= resolve_budget(MOST_UNHEALTHY, len(started), round_up=True):
             return ""
-        return f"{down} of the {len(started)} nodes of {where} are not Ready, which is over {MOST_UNHEALTHY}"
+        return f"{down} of the {len(started)} nodes of {where} are unhealthy, which is over {MOST_UNHEALTHY}"
 
     @cached_property
     def _pod_budgets(self) -> Budgets:
@@ -240,6 +250,10 @@ class CandidateRules:
         return reduce(larger, (each.allocatable for each in self._state.catalog.types), {})
 
 
+def _is_healthy(node: Node) -> bool:
+    return node.ready and not node.failed_checks
+
+
 def _is_in_service(node: Node) -> bool:
     return is_worth_repairing(node) and not node.cordoned
 
@@ -249,17 +263,17 @@ def _is_forced(reason: RemovalReason, claim: NodeClaim) -> bool:
     return claim.termination_grace is not None and reason in (*_RENEWALS, RemovalReason.UNHEALTHY)
 
 
-def _blocker(pod: Pod, reason: RemovalReason, claim: NodeClaim) -> EvictionBlocker | None:
+def _blocker(pod: Pod, reason: RemovalReason, claim: NodeClaim, now: Instant) -> EvictionBlocker | None:
     """Return why the pod must not be evicted for this reason, apart from PodDisruptionBudgets."""
     if _is_forced(reason, claim):
         return None
-    if marked_do_not_disrupt(pod):
+    if is_protected(pod, now):
         return EvictionBlocker.DO_NOT_DISRUPT
     if reason is RemovalReason.UNHEALTHY:
         return None
     # If every Job or emptyDir volume blocked drift and expiry, most nodes would never be replaced.
     waived = (EvictionBlocker.JOB, EvictionBlocker.LOCAL_STORAGE) if reason in _RENEWALS else ()
-    return eviction_blocker(pod, waived)
+    return eviction_blocker(pod, now, waived)
 
 
 def _unschedulable_since(hold: Hold) -> Instant:

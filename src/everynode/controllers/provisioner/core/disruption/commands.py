@@ -23,6 +23,7 @@ from everynode.model.karpenter import NODE_CLAIM, NodeClaim, NodePool
 from everynode.model.planned_moves import MOVES, encode_moves
 from everynode.model.pods import Pod
 from everynode.model.times import Instant
+from everynode.placement.daemon_disruption import active_workloads
 from everynode.reconcile.actions import Create, EventSpec, Patch
 from everynode.solver.solution import Launch
 
@@ -72,7 +73,7 @@ def new_command(state: ClusterState, proposal: Proposal, now: Instant) -> NewCom
 
     def staying(destination: str) -> list[Pod]:
         node = state.node_named(destination)
-        return state.workloads_on(node) if node else []
+        return active_workloads(state.cluster, node) if node else []
 
     moved = {**proposal.on_existing, **replacements}
     moves = encode_moves(moved, staying) if moved else None

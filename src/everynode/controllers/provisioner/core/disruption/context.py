@@ -27,7 +27,7 @@ class DisruptionRules:
     replace_after: float
     """How long a daemon must lack room on a node before the node is replaced as too small."""
     unhealthy_after: float
-    """How long a node must be not Ready before it is replaced. Zero turns that off."""
+    """How long a node must be unhealthy before it is replaced. Zero turns that off."""
     following_schedulers: frozenset[str] = frozenset()
     """The `schedulerName` values of the schedulers that bind each moved pod to the node planned for it."""
 
