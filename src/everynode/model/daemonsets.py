@@ -81,22 +81,22 @@ class ControllerRevision(Object, frozen=True, kw_only=True):
         return self.labels.get(REVISION_HASH, "")
 
 
-class _RollingUpdate(ApiStruct, frozen=True):
+class _DaemonSetRollingUpdate(ApiStruct, frozen=True):
     max_unavailable: Budget = 1
     max_surge: Budget = 0
 
 
-class _Strategy(ApiStruct, frozen=True):
+class _DaemonSetStrategy(ApiStruct, frozen=True):
     type: str = "RollingUpdate"
-    rolling_update: _RollingUpdate = _RollingUpdate()
+    rolling_update: _DaemonSetRollingUpdate = _DaemonSetRollingUpdate()
 
 
-class _Spec(WorkloadSpec, frozen=True):
-    update_strategy: _Strategy = _Strategy()
+class _DaemonSetSpec(WorkloadSpec, frozen=True):
+    update_strategy: _DaemonSetStrategy = _DaemonSetStrategy()
     revision_history_limit: int = 10
 
 
-class _Status(WorkloadStatus, frozen=True):
+class _DaemonSetStatus(WorkloadStatus, frozen=True):
     desired_number_scheduled: int = 0
     current_number_scheduled: int = 0
     number_misscheduled: int = 0
@@ -109,8 +109,8 @@ class _Status(WorkloadStatus, frozen=True):
 
 class _DaemonSet(ApiStruct, frozen=True):
     metadata: WorkloadMeta = WorkloadMeta()
-    spec: _Spec = _Spec()
-    status: _Status = _Status()
+    spec: _DaemonSetSpec = _DaemonSetSpec()
+    status: _DaemonSetStatus = _DaemonSetStatus()
 
 
 def _build_daemonset(api: _DaemonSet) -> DaemonSet:

@@ -110,25 +110,25 @@ class Deployment(ScaledWorkload, frozen=True, kw_only=True):
         return max(0, self.replicas - unavailable)
 
 
-class _RollingUpdate(ApiStruct, frozen=True):
+class _DeploymentRollingUpdate(ApiStruct, frozen=True):
     max_unavailable: Budget = "25%"
     max_surge: Budget = "25%"
 
 
-class _Strategy(ApiStruct, frozen=True):
+class _DeploymentStrategy(ApiStruct, frozen=True):
     type: str = "RollingUpdate"
-    rolling_update: _RollingUpdate = _RollingUpdate()
+    rolling_update: _DeploymentRollingUpdate = _DeploymentRollingUpdate()
 
 
-class _Spec(WorkloadSpec, frozen=True):
+class _DeploymentSpec(WorkloadSpec, frozen=True):
     replicas: int = 1
     paused: bool = False
-    strategy: _Strategy = _Strategy()
+    strategy: _DeploymentStrategy = _DeploymentStrategy()
     revision_history_limit: int = 10
     progress_deadline_seconds: int = 600
 
 
-class _Status(WorkloadStatus, frozen=True):
+class _DeploymentStatus(WorkloadStatus, frozen=True):
     replicas: int = 0
     fully_labeled_replicas: int = 0
     updated_replicas: int = 0
@@ -143,8 +143,8 @@ class _DeploymentOrReplicaSet(ApiStruct, frozen=True):
     """A Deployment or a ReplicaSet as the API writes it. They are alike enough to share a struct."""
 
     metadata: WorkloadMeta = WorkloadMeta()
-    spec: _Spec = _Spec()
-    status: _Status = _Status()
+    spec: _DeploymentSpec = _DeploymentSpec()
+    status: _DeploymentStatus = _DeploymentStatus()
 
 
 def _build_replicaset(api: _DeploymentOrReplicaSet) -> ReplicaSet:

@@ -30,7 +30,7 @@ def clashing_disks(wanted: Collection[Disk], mounted: Iterable[Disk]) -> bool:
     )
 
 
-class _Source(ApiStruct, frozen=True):
+class _DiskSource(ApiStruct, frozen=True):
     """The fields of all the inline disk sources together."""
 
     read_only: bool = False
@@ -46,12 +46,12 @@ class _Source(ApiStruct, frozen=True):
 class DiskSources(ApiStruct, frozen=True):
     """The inline disk sources of a pod's volume. At most one is set."""
 
-    aws_elastic_block_store: _Source | None = None
-    gce_persistent_disk: _Source | None = None
-    azure_disk: _Source | None = None
-    cinder: _Source | None = None
-    iscsi: _Source | None = None
-    rbd: _Source | None = None
+    aws_elastic_block_store: _DiskSource | None = None
+    gce_persistent_disk: _DiskSource | None = None
+    azure_disk: _DiskSource | None = None
+    cinder: _DiskSource | None = None
+    iscsi: _DiskSource | None = None
+    rbd: _DiskSource | None = None
 
     def disks(self) -> tuple[Disk, ...]:
         """Return the disks that this volume attaches, or nothing if it is of another type."""

@@ -202,7 +202,7 @@ class _ClaimSpec(ApiStruct, frozen=True):
         return parse_duration(self.termination_grace_period) if self.termination_grace_period else None
 
 
-class _Status(ApiStruct, frozen=True):
+class _KarpenterStatus(ApiStruct, frozen=True):
     node_name: str = ""
     provider_id: str = field(default="", name="providerID")
     allocatable: dict[str, Quantity] = {}
@@ -214,10 +214,10 @@ class _Status(ApiStruct, frozen=True):
 class _Claim(ApiStruct, frozen=True):
     metadata: ApiMeta = ApiMeta()
     spec: _ClaimSpec = _ClaimSpec()
-    status: _Status = _Status()
+    status: _KarpenterStatus = _KarpenterStatus()
 
 
-class _Budget(ApiStruct, frozen=True):
+class _PoolBudget(ApiStruct, frozen=True):
     nodes: int | str = "10%"
     reasons: tuple[str, ...] = ()
     schedule: str = ""
@@ -238,7 +238,7 @@ class _Budget(ApiStruct, frozen=True):
 class _Disruption(ApiStruct, frozen=True):
     consolidation_policy: str = _WHEN_UNDERUTILIZED
     consolidate_after: str = "0s"
-    budgets: tuple[_Budget, ...] = (_Budget(),)
+    budgets: tuple[_PoolBudget, ...] = (_PoolBudget(),)
 
 
 class _PoolSpec(ApiStruct, frozen=True):
@@ -252,7 +252,7 @@ class _PoolSpec(ApiStruct, frozen=True):
 class _Pool(ApiStruct, frozen=True):
     metadata: ApiMeta = ApiMeta()
     spec: _PoolSpec = _PoolSpec()
-    status: _Status = _Status()
+    status: _KarpenterStatus = _KarpenterStatus()
 
 
 # The fields of a NodePool's spec that everynode acts on. True accepts any value, a dict lists the accepted

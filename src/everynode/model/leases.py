@@ -17,7 +17,7 @@ class Lease(Object, frozen=True, kw_only=True):
     expires: Instant
 
 
-class _Spec(ApiStruct, frozen=True):
+class _LeaseSpec(ApiStruct, frozen=True):
     holder_identity: str = ""
     renew_time: datetime | None = None
     lease_duration_seconds: int = 0
@@ -25,7 +25,7 @@ class _Spec(ApiStruct, frozen=True):
 
 class _Lease(ApiStruct, frozen=True):
     metadata: ApiMeta = ApiMeta()
-    spec: _Spec = _Spec()
+    spec: _LeaseSpec = _LeaseSpec()
 
 
 def _build(api: _Lease) -> Lease:

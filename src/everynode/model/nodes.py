@@ -74,7 +74,7 @@ class Node(Object, frozen=True, kw_only=True):
         )
 
 
-class _Spec(ApiStruct, frozen=True):
+class _NodeSpec(ApiStruct, frozen=True):
     taints: tuple[Taint, ...] = ()
     unschedulable: bool = False
     provider_id: str = field(default="", name="providerID")
@@ -89,7 +89,7 @@ class _Condition(ApiCondition, frozen=True):
     last_heartbeat_time: datetime | None = None
 
 
-class _Status(ApiStruct, frozen=True):
+class _NodeStatus(ApiStruct, frozen=True):
     allocatable: dict[str, Quantity] = {}
     capacity: dict[str, Quantity] = {}
     conditions: tuple[_Condition, ...] = ()
@@ -100,25 +100,25 @@ class _ManagedMeta(ApiStruct, frozen=True):
     labels: dict[str, Raw] = field(default={}, name="f:labels")
 
 
-class _ManagedFields(ApiStruct, frozen=True):
+class _NodeManagedFields(ApiStruct, frozen=True):
     metadata: _ManagedMeta = field(default=_ManagedMeta(), name="f:metadata")
     spec: dict[str, Raw] = field(default={}, name="f:spec")
 
 
-class _Manager(ApiStruct, frozen=True):
+class _NodeManager(ApiStruct, frozen=True):
     manager: str = ""
     time: datetime | None = None
-    fields_v1: _ManagedFields = _ManagedFields()
+    fields_v1: _NodeManagedFields = _NodeManagedFields()
 
 
 class _Meta(ApiMeta, frozen=True):
-    managed_fields: tuple[_Manager, ...] | None = None
+    managed_fields: tuple[_NodeManager, ...] | None = None
 
 
 class _Node(ApiStruct, frozen=True):
     metadata: _Meta = _Meta()
-    spec: _Spec = _Spec()
-    status: _Status = _Status()
+    spec: _NodeSpec = _NodeSpec()
+    status: _NodeStatus = _NodeStatus()
 
 
 def _cordoned_by(api: _Node) -> frozenset[str]:

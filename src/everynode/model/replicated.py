@@ -27,20 +27,20 @@ class StatefulSet(Replicated, frozen=True, kw_only=True):
     has_claim_templates: bool = False
 
 
-class _RollingUpdate(ApiStruct, frozen=True):
+class _ReplicatedRollingUpdate(ApiStruct, frozen=True):
     partition: int = 0
 
 
 class _UpdateStrategy(ApiStruct, frozen=True):
     type: str = ""
-    rolling_update: _RollingUpdate = _RollingUpdate()
+    rolling_update: _ReplicatedRollingUpdate = _ReplicatedRollingUpdate()
 
 
 class _Ordinals(ApiStruct, frozen=True):
     start: int = 0
 
 
-class _Spec(WorkloadSpec, frozen=True):
+class _ReplicatedSpec(WorkloadSpec, frozen=True):
     replicas: int = 1
     parallelism: int = 1
     completions: int | None = None
@@ -51,7 +51,7 @@ class _Spec(WorkloadSpec, frozen=True):
     volume_claim_templates: tuple[Present, ...] = ()
 
 
-class _Status(WorkloadStatus, frozen=True):
+class _ReplicatedStatus(WorkloadStatus, frozen=True):
     succeeded: int = 0
     replicas: int = 0
     update_revision: str = ""
@@ -59,8 +59,8 @@ class _Status(WorkloadStatus, frozen=True):
 
 class _Replicated(ApiStruct, frozen=True):
     metadata: WorkloadMeta = WorkloadMeta()
-    spec: _Spec = _Spec()
-    status: _Status = _Status()
+    spec: _ReplicatedSpec = _ReplicatedSpec()
+    status: _ReplicatedStatus = _ReplicatedStatus()
 
 
 def _replicated(api: _Replicated, replicas: int) -> Replicated:
@@ -88,7 +88,7 @@ class _Rollout(ApiStruct, frozen=True):
     """Its status is not read: unlike the built-in kinds, it has `observedGeneration` as a string."""
 
     metadata: WorkloadMeta = WorkloadMeta()
-    spec: _Spec = _Spec()
+    spec: _ReplicatedSpec = _ReplicatedSpec()
 
 
 def _build_rollout(api: _Rollout) -> Replicated:

@@ -74,7 +74,7 @@ class _Resources(ApiStruct, frozen=True):
     requests: dict[str, Quantity] = {}
 
 
-class _Reference(ApiStruct, frozen=True):
+class _VolumeReference(ApiStruct, frozen=True):
     namespace: str = ""
     name: str = ""
     uid: str = ""
@@ -84,12 +84,12 @@ class _Affinity(ApiStruct, frozen=True):
     required: NodeSelector | None = None
 
 
-class _Source(ApiStruct, frozen=True):
+class _VolumeSource(ApiStruct, frozen=True):
     driver: str = ""
     volume_handle: str = ""
 
 
-class _Spec(ApiStruct, frozen=True):
+class _VolumeSpec(ApiStruct, frozen=True):
     """The spec of a PersistentVolumeClaim or of a PersistentVolume."""
 
     storage_class_name: str | None = None
@@ -100,23 +100,23 @@ class _Spec(ApiStruct, frozen=True):
     selector: Selector | None = None
     resources: _Resources = _Resources()
     capacity: dict[str, Quantity] = {}
-    claim_ref: _Reference = _Reference()
+    claim_ref: _VolumeReference = _VolumeReference()
     node_affinity: _Affinity = _Affinity()
-    csi: _Source | None = None
-    aws_elastic_block_store: _Source | None = None
-    gce_persistent_disk: _Source | None = None
-    azure_disk: _Source | None = None
-    cinder: _Source | None = None
+    csi: _VolumeSource | None = None
+    aws_elastic_block_store: _VolumeSource | None = None
+    gce_persistent_disk: _VolumeSource | None = None
+    azure_disk: _VolumeSource | None = None
+    cinder: _VolumeSource | None = None
 
 
-class _Status(ApiStruct, frozen=True):
+class _VolumeStatus(ApiStruct, frozen=True):
     phase: str = ""
 
 
 class _ClaimOrVolume(ApiStruct, frozen=True):
     metadata: ApiMeta = ApiMeta()
-    spec: _Spec = _Spec()
-    status: _Status = _Status()
+    spec: _VolumeSpec = _VolumeSpec()
+    status: _VolumeStatus = _VolumeStatus()
 
     @property
     def storage_class(self) -> str:
@@ -148,7 +148,7 @@ def _build_volume(api: _ClaimOrVolume) -> Volume:
     spec = api.spec
     in_tree = (spec.aws_elastic_block_store, spec.gce_persistent_disk, spec.azure_disk, spec.cinder)
     migrated = [name for name, source in zip(_CSI_MIGRATIONS.values(), in_tree, strict=True) if source]
-    source = spec.csi or _Source(migrated[0] if migrated else "", api.metadata.name)
+    source = spec.csi or _VolumeSource(migrated[0] if migrated else "", api.metadata.name)
     return Volume(
         **api.common(),
         storage_class=api.storage_class,

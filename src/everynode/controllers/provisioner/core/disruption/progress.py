@@ -36,7 +36,7 @@ class _Obstacle(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Running:
+class _RunningCommand:
     """A stored command, with those of its nodes that are not being drained yet."""
 
     command: DisruptionCommand
@@ -80,7 +80,7 @@ class CommandProgress:
         reason = next((each for each in self._rules.by_priority if each.value == command.reason), None)
         if reason is None or len(members) < len(copies):
             return cancel("its reason, one of its Nodes or a NodePool that can shrink is missing")
-        running = _Running(command, reason, members)
+        running = _RunningCommand(command, reason, members)
         if why := next(self._reasons_to_cancel(running), ""):
             return cancel(why)
         if untainted := [each.node for each in members if not has_disrupted_taint(each.node)]:
@@ -100,7 +100,7 @@ class CommandProgress:
             return cancel(f"after {format_duration(state.launch_timeout)}, {obstacle.why}")
         return []
 
-    def _reasons_to_cancel(self, running: _Running) -> Iterator[str]:
+    def _reasons_to_cancel(self, running: _RunningCommand) -> Iterator[str]:
         """Yield the reasons to cancel the command that can be found without running the solver."""
         claims, own = self._state.claims, {each.claim.name for each in running.members}
         for name in running.command.claims:
@@ -115,7 +115,7 @@ class CommandProgress:
             if objection := self._rules.objection_to_drain(running.reason, each):
                 yield f"{each.node.name} must stay, because {objection}"
 
-    def _obstacles(self, running: _Running) -> Iterator[_Obstacle]:
+    def _obstacles(self, running: _RunningCommand) -> Iterator[_Obstacle]:
         """Yield what keeps the drain from starting. The checks that need the solver come last."""
         context = self._context
         for name in running.command.replacements:
