@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from everynode.cache.store import Store
+from everynode.cache.owners import top_owner
 from everynode.diagnosis.core.context import DiagnosisContext
 from everynode.diagnosis.core.findings import Assessment
 from everynode.diagnosis.core.wording import listing, quoted
@@ -13,7 +13,7 @@ from everynode.model.karpenter import NODE_CLAIM, POOL_LABEL
 from everynode.model.leases import GUARD_LEASE, GUARD_LEASE_NAME
 from everynode.model.nodes import NODE
 from everynode.model.pods import POD, Pod
-from everynode.model.records import Key, Kind, Object, key_of
+from everynode.model.records import Kind, Object
 from everynode.model.webhooks import WEBHOOK_CONFIGURATION
 
 _GUARD_SILENCE = 60.0
@@ -97,9 +97,3 @@ def preemptible_daemon_notes(context: DiagnosisContext, assessments: Iterable[As
             f"The guard could not protect {listing(names, 5)} from workloads of higher priority: "
             f"{listing(above, 5)}."
         )
-
-
-def top_owner(cluster: Store, pod: Pod) -> tuple[str, Key]:
-    """Return the kind and key of the pod's top-level owner, or of the pod itself if it has no owner."""
-    owner = (cluster.owner_of(pod, REPLICASET) or pod).owner or pod.owner
-    return (owner.kind, key_of(pod.namespace, owner.name)) if owner else (POD.name, pod.key)

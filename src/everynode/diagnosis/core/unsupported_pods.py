@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
+from everynode.cache.owners import top_owner
 from everynode.cache.store import Store
 from everynode.diagnosis.core.findings import Subject
-from everynode.diagnosis.core.notes import top_owner
 from everynode.diagnosis.core.wording import listing
 from everynode.model.daemonsets import DAEMONSET
 from everynode.model.deployments import DEPLOYMENT
@@ -27,7 +27,7 @@ def unsupported_notes(
 ) -> Iterator[str]:
     """Yield a note for each unsupported feature that the template or the pods of these workloads use.
 
-    Pods that belong to no DaemonSet, Deployment or StatefulSet are named too, if they are in `namespaces`.
+    Pods that belong to no known DaemonSet, Deployment or StatefulSet are named too, if in `namespaces`.
     """
     asked = {(subject.kind, subject.key) for subject in subjects}
     names = defaultdict[str, set[str]](set)
@@ -38,7 +38,8 @@ def unsupported_notes(
     # A webhook can add a feature that the template lacks, so the pods count too.
     for pod, why in _unsupported_pods(cluster):
         kind, key = top_owner(cluster, pod)
-        if (kind, key) in asked or (kind not in _WORKLOAD_KINDS and pod.namespace in namespaces):
+        is_known = kind in _WORKLOAD_KINDS and key in cluster.table(_WORKLOAD_KINDS[kind])
+        if (kind, key) in asked or (not is_known and pod.namespace in namespaces):
             names[why].add(f"{kind} {key}")
     for why, named in sorted(names.items()):
         yield (

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from everynode.cache.owners import top_owner
 from everynode.cache.store import Store
 from everynode.errors import CannotRun
 from everynode.model.daemonsets import DAEMONSET, EXPECT_NODES, DaemonSet
@@ -15,7 +16,7 @@ from everynode.model.deployments import DEPLOYMENT, REPLICASET, TEMPLATE_HASH
 from everynode.model.pod_requirements import PodRequirements
 from everynode.model.pods import POD, Pod
 from everynode.model.quantities import shortfall
-from everynode.model.records import Key, Kind, Object, Owner, key_of
+from everynode.model.records import Key, Kind, Object, Owner
 from everynode.model.replicated import ARGO_ROLLOUT, JOB, STATEFULSET, WRITTEN_POD, Replicated, WrittenPod
 from everynode.model.templates import Template
 from everynode.model.volumes import VOLUME, VOLUME_CLAIM
@@ -25,7 +26,6 @@ from everynode.placement.volumes import Mounts
 
 MOST_PODS = 500_000
 REPLICATED_KINDS: tuple[Kind[Any], ...] = (DEPLOYMENT, REPLICASET, STATEFULSET, JOB, ARGO_ROLLOUT)
-_HASH_LABELS: dict[str, Kind[Any]] = {TEMPLATE_HASH: DEPLOYMENT, "rollouts-pod-template-hash": ARGO_ROLLOUT}
 
 Address = tuple[Kind[Object], Key]
 
@@ -52,24 +52,7 @@ class Demand:
 
 def pods_by_workload(cluster: Store, pods: Iterable[Pod]) -> dict[Key, int]:
     """Count the pods of each workload."""
-    return dict(sorted(Counter(workload_of(cluster, pod)[1] for pod in pods).items()))
-
-
-def workload_of(cluster: Store, pod: Pod) -> tuple[str, Key]:
-    """Return the kind and key of the pod's top-level owner, such as its Deployment, or of the pod itself."""
-    owner = pod.owner
-    if owner is None:
-        return POD.name, pod.key
-    if (replicaset := cluster.owner_of(pod, REPLICASET)) is not None:
-        owner = replicaset.owner or owner
-    elif owner.kind == REPLICASET.name and (label := _hash_label(pod, owner.name)):
-        return _HASH_LABELS[label].name, key_of(pod.namespace, owner.name.rpartition("-")[0])
-    return owner.kind, key_of(pod.namespace, owner.name)
-
-
-def _hash_label(pod: Pod, replicaset: str) -> str:
-    """Return the pod's label that holds the hash at the end of its ReplicaSet's name, or an empty string."""
-    return next((key for key in _HASH_LABELS if replicaset.endswith(f"-{pod.labels.get(key)}")), "")
+    return dict(sorted(Counter(top_owner(cluster, pod)[1] for pod in pods).items()))
 
 
 def apply(cluster: Store, written: Collection[Address], replaced: Mapping[Address, Object]) -> Demand:
@@ -82,7 +65,7 @@ def apply(cluster: Store, written: Collection[Address], replaced: Mapping[Addres
     pods = defaultdict[tuple[str, Key], list[Pod]](list)
     for pod in sorted(cluster.pods.values(), key=lambda pod: (not pod.node, pod.created, pod.name)):
         if pod.active:
-            pods[workload_of(cluster, pod)].append(pod)
+            pods[top_owner(cluster, pod)].append(pod)
     demand.ownerless = sorted(
         key for kind, key in pods if kind == DAEMONSET.name and key not in cluster.daemonsets
     )
@@ -271,6 +254,6 @@ def _as_admitted(cluster: Store, pod: Pod, written: Collection[Address], demand:
         pod = replace(pod, requirements=admitted_requirements(cluster, pod.namespace, manifest.template))
     unsure = manifest is not None or VOLUME in cluster.unavailable or VOLUME_CLAIM in cluster.unavailable
     if pod.claims and unsure and Mounts(cluster, pod).obstacle:
-        demand.unknown_volumes.append(workload_of(cluster, pod)[1])
+        demand.unknown_volumes.append(top_owner(cluster, pod)[1])
         return replace(pod, claims=())
     return pod

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from everynode.cache.owners import top_owner
 from everynode.diagnosis.core.wording import count
 from everynode.forecast.core import notes
-from everynode.forecast.core.demand import apply, pods_by_workload, workload_of
+from everynode.forecast.core.demand import apply, pods_by_workload
 from everynode.forecast.core.inputs import PlanInput
 from everynode.forecast.core.manifest_faults import manifest_faults
 from everynode.forecast.core.pools import launch_options
@@ -147,7 +148,7 @@ def forecast(
     if consolidation and consolidation.moves:
         all_notes += notes.catalog_notes(catalog, options)
 
-    unplaced = Counter((workload_of(cluster, pod)[1], message) for pod, message in solution.unplaced)
+    unplaced = Counter((top_owner(cluster, pod)[1], message) for pod, message in solution.unplaced)
     launches = sorted(
         solution.launches,
         key=lambda each: (each.offering.pool.name, -each.offering.type.price, each.offering.type.name),
@@ -159,7 +160,7 @@ def forecast(
         on_existing={node: pods_by_workload(cluster, pods) for node, pods in solution.on_existing.items()},
         unplaced=[UnplacedWorkload(key, pods, why) for (key, why), pods in sorted(unplaced.items())],
         starved=sorted((*starved, *starved_new_nodes(solution))),
-        moved=sorted(MovedPod(pod.key, workload_of(cluster, pod)[1], pod.node) for pod in moving),
+        moved=sorted(MovedPod(pod.key, top_owner(cluster, pod)[1], pod.node) for pod in moving),
         removed_daemons={key: nodes for key, nodes in lost.items() if not daemons[key].nodes},
         manifest_faults=faults,
         same_name_notes=same_name_notes,

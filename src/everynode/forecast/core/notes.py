@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from everynode.cache.owners import top_owner
 from everynode.cache.store import Store
 from everynode.diagnosis.core.wording import count, listing
-from everynode.forecast.core.demand import REPLICATED_KINDS, Demand, workload_of
+from everynode.forecast.core.demand import REPLICATED_KINDS, Demand
 from everynode.forecast.core.inputs import PlanInput
 from everynode.forecast.core.other_kinds import other_kind_notes
 from everynode.forecast.core.pools import LaunchOptions
@@ -133,7 +134,7 @@ def workload_notes(given: PlanInput, demand: Demand) -> Iterator[str]:
     samples = {(pod.requirements, pod.namespace, pod.owner): pod for pod in demand.pods}
     for pod in samples.values():
         for what in _unapplied_for_pods(pod.requirements):
-            keys[what].append(workload_of(cluster, pod)[1])
+            keys[what].append(top_owner(cluster, pod)[1])
     for key, daemonset in cluster.daemonsets.items():
         for what in _unapplied_for_daemons(cluster, daemonset.template.requirements):
             keys[what].append(key)
