@@ -19,14 +19,13 @@ IMAGE_OPTIONS = $(BASE:%=--base %) $(EXTRAS:%=--extras %)
 # The tests start everynode hundreds of times. Without cached bytecode, each start compiles it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit test-quick test-long test-docs test-browser test-dist test-node test-autoscalers soak bench image dist lint format install clean
+.PHONY: demo test test-unit test-quick test-long test-extra test-browser test-dist test-node test-autoscalers soak bench image dist lint format install clean
 
 demo: $(PRODUCT)
 	$(BIN)/everynode demo
 
 test: $(READY)
 	$(PYTEST) -n $(WORKERS)
-	$(BIN)/pytest -q -m load tests/live
 
 test-unit: $(READY)
 	$(PYTEST) -n auto --maxprocesses $(WORKERS) tests/unit
@@ -37,8 +36,9 @@ test-quick: $(READY)
 test-long: $(READY)
 	$(BIN)/pytest -q -m long
 
-test-docs: $(READY)
-	$(BIN)/pytest -q -n $(WORKERS) -m docs tests/live/docs
+test-extra: $(READY)
+	$(BIN)/pytest -q -n $(WORKERS) --maxschedchunk 1 -m 'extra and not long'
+	$(BIN)/pytest -q -m load tests/live
 
 test-browser: $(READY)
 	$(BIN)/pytest -q -m browser

@@ -21,7 +21,7 @@ jobs:
           python-version: "3.11"
       - name: Check that the tag is the package's version
         run: grep --fixed-strings --line-regexp "version = \"${GITHUB_REF_NAME#v}\"" pyproject.toml
-      - run: make lint test test-docs
+      - run: make lint test test-extra
       - name: Build and test the release's files
         run: sudo make test-dist
       - uses: actions/upload-artifact@v4

@@ -61,4 +61,4 @@ jobs:
         with:
           path: ~/.cache/everynode
           key: programs-${{ matrix.kubernetes }}-${{ hashFiles('src/everynode/sandbox/programs.py', 'tests/support/*.py') }}
-      - run: make test test-docs
+      - run: make test test-extra

@@ -52,6 +52,7 @@ def test_every_invariant_holds_and_every_fault_strikes(way):
     assert [name for name in (*FIRED, *WORK[way]) if not counts[name]] == []
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("plant", PLANTED, ids=lambda plant: plant.__name__)
 def test_a_planted_bug_is_caught(monkeypatch, plant):
     way, complaint, focus = PLANTED[plant]

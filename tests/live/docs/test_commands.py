@@ -11,7 +11,7 @@ import pytest
 from tests.support.helm import find_helm
 from tests.support.pages import PAGES, ROOT, blocks
 
-pytestmark = pytest.mark.docs
+pytestmark = pytest.mark.extra
 
 ON_STOCK = "<!-- sandbox: stock -->"
 # The tests are already running under make, in the environment that a page would activate.

@@ -16,6 +16,8 @@ from everynode.sandbox.everynode_run import PYTHON_MODULE
 from everynode.sandbox.programs import ASSETS_VARIABLE, find_programs
 from tests.support.plane import eventually, run_cli
 
+pytestmark = pytest.mark.extra
+
 EXAMPLES = Path(__file__).parents[3] / "examples" / "sandbox"
 
 

@@ -11,6 +11,8 @@ from everynode.sandbox.programs import ASSETS_VARIABLE, find_programs, kubernete
 from tests.support.objects import daemonset, manifest, node, pod
 from tests.support.plane import ALL, Refused, eventually, is_ready, settings
 
+pytestmark = pytest.mark.extra
+
 
 def test_it_runs_the_chosen_version(bare):
     served = bare.request("GET", "/version")["gitVersion"]

@@ -8,6 +8,8 @@ from tests.support import kubelet_sequences as sequences
 from tests.support.objects import container, manifest, node, pod
 from tests.support.plane import condition, eventually, is_ready, settings, stays
 
+pytestmark = pytest.mark.extra
+
 NOT_READY = "node.kubernetes.io/not-ready:NoSchedule"
 
 

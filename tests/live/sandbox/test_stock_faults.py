@@ -6,6 +6,8 @@ from everynode.sandbox.scenarios.false_success import false_success
 from everynode.sandbox.scenarios.room import join, update
 from tests.live.sandbox.steps import join_slowly
 
+pytestmark = pytest.mark.extra
+
 
 def test_joining_nodes_are_starved(stock):
     outcome = join_slowly(stock)

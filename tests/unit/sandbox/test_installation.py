@@ -13,6 +13,8 @@ import pytest
 
 from everynode.cli.main import COMMANDS
 
+pytestmark = pytest.mark.extra
+
 CHECKOUT = Path(__file__).parents[3]
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir", "--disable-pip-version-check")
 
