@@ -24,8 +24,9 @@ _MERGE = object()
 def yaml_values(text: bytes, *, unique_keys: bool = False) -> Iterator[tuple[int, Any]]:
     """Yield each document with its zero-based line number. Dates and all keys are read as strings.
 
-    Objects that were appended to one file without `---` between them are separate documents. A
-    `yaml.YAMLError` raised here never quotes a value, because the value might be a password.
+    Objects that were appended to one file without `---` between them, as by `kubectl get -o yaml >> file`,
+    are separate documents. A `yaml.YAMLError` raised here never quotes a value, because the value might be a
+    password.
     """
     parser = _Parser(text)
     try:
@@ -95,10 +96,8 @@ class _Builder:
         if start.tag not in (None, "!", f"{_TAG}map", f"{_TAG}seq"):
             raise _error("a value has an unknown tag", start)
         if start.anchor:
-            self._anchors[start.anchor] = (
-                None,
-                MOST_ALIASED_VALUES + 1,
-            )  # Refuse an alias inside its own anchor.
+            # Until the collection ends, give its anchor a size over the limit, so it cannot contain itself.
+            self._anchors[start.anchor] = (None, MOST_ALIASED_VALUES + 1)
         if type(start) is yaml.MappingStartEvent:
             return self._mapping(self._next(), depth)
         items = []

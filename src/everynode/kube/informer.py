@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 PAGE_SIZE = 500
 WATCH_SECONDS = 30
-"""Each watch asks for a timeout of one to one and a half times this.
+"""Each watch asks for a random timeout between this and 1.5 times this.
 
 The server ends a watch with a bookmark, so the next one is cheap to start. A connection that stays silent for
 longer than its timeout must be dead.
@@ -109,11 +109,10 @@ class Reflector:
         self._path = kind.path(informers.namespace)
         self._selector = {"fieldSelector": kind.field_selector} if kind.field_selector else {}
         self._version = ""
-        self._complete_to = self._wanted_to = -math.inf
-        """The cache has every change made before `_complete_to`.
-
-        `catch_up` waits for it to reach `_wanted_to`.
-        """
+        self._complete_to = -math.inf
+        """The cache is known to have every change that was made before this time."""
+        self._wanted_to = -math.inf
+        """When `catch_up` was last called. Watches are kept short until `_complete_to` reaches this."""
         self._watching: asyncio.Timeout | None = None
         self._has_watched = False
         self._forbidden_since = math.inf
@@ -191,7 +190,7 @@ class Reflector:
             if key not in keep and key.startswith(prefix):
                 self._cluster.remove(self.kind, key)
             elif index % 256:
-                continue
+                continue  # Keeping an object is cheap, so read the clock only now and then.
             await pacer.yield_if_due()
 
     def _put(self, item: msgspec.Raw) -> str:
@@ -224,6 +223,7 @@ class Reflector:
             except RequestFailed as error:
                 if self._is_fatal(error):
                     raise
+                # A watch that lasted for a while before it failed starts the back-off afresh.
                 failures = 1 if time.monotonic() - started > 2 * _LONGEST_BACKOFF else failures + 1
                 await self._recover(error, failures)
 
@@ -267,6 +267,7 @@ class Reflector:
         await asyncio.sleep(delay)
 
     async def _watch(self) -> None:
+        """Run one watch, which `catch_up` may cut short. If it ends on time, advance `_complete_to`."""
         started, seconds = time.monotonic(), _SHORTEST_WATCH
         if self._complete_to >= self._wanted_to:
             seconds = max(_SHORTEST_WATCH, round(self._informers.watch_seconds * random.uniform(1, 1.5)))

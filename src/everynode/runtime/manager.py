@@ -38,6 +38,7 @@ log = logging.getLogger(__name__)
 _TICK = 1.0
 _RELEASE_TIMEOUT = 3.0
 _LINGER_AFTER_CRASH = 2.0
+"""After a crash, /healthz reports it for this many seconds before the process exits."""
 
 Factories = Mapping[str, Callable[[Context], Component]]
 
@@ -91,6 +92,7 @@ class Manager:
         kinds = [kind for component in self.components.values() for kind in component.kinds]
         optional = [kind for component in self.components.values() for kind in component.optional_kinds]
         self._missing_metrics: MissingDaemonMetrics | None = None
+        # These metrics have no Lease of their own, so they share the context of one of the components.
         if host := host_among(self.components):
             self._missing_metrics = MissingDaemonMetrics(self.components[host].context)
             optional += self._missing_metrics.optional_kinds
@@ -114,16 +116,16 @@ class Manager:
         lease = lease_name(name, self._settings)
         leadership = election.leadership(lease) if election else Leadership(needs_election=False)
 
-        def current() -> bool:
+        def cache_is_current() -> bool:
             stale = self.informers.stale_kinds
             return not stale or stale.isdisjoint(self._kinds_read_by(name))
 
-        def obstacle() -> str:
+        def why_not_write() -> str:
             if not leadership.leading:
                 return "this replica does not lead"
             if self._pause.on:
                 return "everynode is paused"
-            return "" if current() else "a watch is broken, so the cache may be behind"
+            return "" if cache_is_current() else "a watch is broken, so the cache may be behind"
 
         return Context(
             name=name,
@@ -131,12 +133,12 @@ class Manager:
             namespace=self._namespace,
             cluster=self.cluster,
             client=self._client,
-            executor=Executor(self._client, name, obstacle, dry_run=common.dry_run, qps=common.qps),
+            executor=Executor(self._client, name, why_not_write, dry_run=common.dry_run, qps=common.qps),
             leadership=leadership,
             metrics=self.metrics,
             shared_reservations=self._reservations,
             synced=lambda: self.informers.has_synced(self._kinds_read_by(name)),
-            current=current,
+            current=cache_is_current,
             paused=lambda: self._pause.on,
             now=self._clock.now,
         )
@@ -216,6 +218,7 @@ class Manager:
             await self._election.run(self._fitness)
 
     async def _wait_for_namespace(self) -> None:
+        """Wait until our own Namespace, which has the pause annotation, has been read. It must exist."""
         await self.informers.wait_for_sync([self._pause.kind])
         if not self.cluster.table(self._pause.kind):
             raise CannotRun(f"the namespace {self._namespace} does not exist; name another with --namespace")
@@ -237,7 +240,7 @@ class Manager:
             if self._election:
                 await self.informers.catch_up(kinds)
             await component.lead()
-            await asyncio.Future()
+            await asyncio.Future()  # If `lead` returns, stay the leader until the Lease is lost.
 
         await self._wait_for_namespace()
         await self.informers.wait_for_sync(kinds)

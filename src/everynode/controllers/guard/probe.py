@@ -1,9 +1,11 @@
 """Finds out whether reviews reach the leader, and reports it loudly when they do not.
 
 With `failurePolicy: Ignore`, a firewall that blocks the webhook causes no visible error. So the leader asks
-the API server for a dry-run binding of a pod that does not exist, and refuses the review that results.
-Getting its own refusal back proves the whole path.
-It probes before it binds a pod itself, after any binding that had no review, and otherwise once a minute.
+the API server for a dry-run binding of a pod that does not exist, and refuses the AdmissionReview that
+results. If the API server's answer quotes that refusal, the probe has "come back", and the webhook works.
+
+The leader probes before it binds a pod itself, after any binding that had no review, and otherwise once a
+minute. `WebhookHealth` decides whether the results allow it to bind.
 """
 
 import asyncio
@@ -29,7 +31,7 @@ _ANSWER = "the guard answered its own probe"
 _ALARM_AFTER = 3.0
 """Seconds of failed probes before the alarm. A rollout or a change of leader makes them fail for a moment."""
 _REMIND_EVERY = 60.0
-_IDLE = 60.0
+_PROBE_EVERY = 60.0
 _HEARTBEAT = 0.1
 _RETRY = 0.2
 _RETRY_AFTER_ALARM = 5.0
@@ -49,7 +51,9 @@ class WebhookProbe:
         self._context, self._registration = context, registration
         self._health = WebhookHealth()
         self._wanted = asyncio.Event()
-        self._heard = asyncio.Event()
+        """Set to ask for a probe before the next regular one."""
+        self._review_arrived = asyncio.Event()
+        """Set by each authenticated review of a binding. After an alarm, it brings the next probe forward."""
         self._name = f"everynode-probe-{secrets.token_hex(8)}"
         self._alarmed_at: float | None = None
         context.cluster.subscribe(registration.kind, lambda _old, _new: self.doubt())
@@ -61,7 +65,7 @@ class WebhookProbe:
 
     def refusal_of(self, binding: Binding) -> str:
         """Return the probe's answer if the binding is our own probe, and otherwise an empty string."""
-        self._heard.set()
+        self._review_arrived.set()
         return _ANSWER if binding.dry_run and binding.pod == self._name else ""
 
     def doubt(self) -> None:
@@ -70,10 +74,7 @@ class WebhookProbe:
         self._wanted.set()
 
     def allows_binding(self) -> bool:
-        """Return True if reviews are known to arrive.
-
-        If not, a probe is sent, and it is worth asking again.
-        """
+        """Return True if reviews are known to arrive. If not, ask for a probe, so that a retry can pass."""
         if self._health.allows_binding(time.monotonic()):
             return True
         self._wanted.set()
@@ -87,9 +88,10 @@ class WebhookProbe:
         await run_together(self._keep_heartbeat(), self._keep_probing())
 
     async def _keep_heartbeat(self) -> None:
+        """Record that this process is responsive. After a gap, the guard binds nothing until a new probe."""
         while True:
             self._health.timeout = self._registration.timeout()
-            # While a watch is broken, unreviewed bindings go unseen.
+            # A broken watch counts as a gap, because it would hide a binding that had no review.
             if self._context.current():
                 self._health.heartbeat(time.monotonic())
             await asyncio.sleep(_HEARTBEAT)
@@ -98,7 +100,8 @@ class WebhookProbe:
         await self._registration.done.wait()
         while True:
             await self._probe_until_answered()
-            await _wait(self._wanted, _IDLE)
+            await _wait(self._wanted, _PROBE_EVERY)
+            # A probe permits bindings only if it is sent after every review that we missed has timed out.
             await asyncio.sleep(max(0.0, self._health.quiet_at - time.monotonic()) + 0.005)
 
     async def _probe_until_answered(self) -> None:
@@ -112,10 +115,10 @@ class WebhookProbe:
                 if not self.concluded:
                     self._registration.claim_url()  # the webhook may still point at the previous leader
                 self.concluded = True
-            self._heard.clear()
+            self._review_arrived.clear()
             await asyncio.sleep(_RETRY)
             if self._alarmed_at is not None:
-                await _wait(self._heard, _RETRY_AFTER_ALARM)
+                await _wait(self._review_arrived, _RETRY_AFTER_ALARM)
         self.arriving = True
         if excluded := self._excluded_namespaces():
             await self._raise_alarm(excluded, "pods there can take a daemon's room")
@@ -141,6 +144,7 @@ class WebhookProbe:
             if _ANSWER in error.message:
                 self._health.proven_at = sent
                 return ""
+            # A 404 means that the binding got past admission without our refusal, and found no such pod.
             if error.code != 404:
                 return f"its probe was turned down: {error.message.replace(self._name, 'everynode-probe')}"
         except RequestFailed as error:

@@ -1,4 +1,9 @@
-"""The rightsize component: it gives NodeClaims and capacity requests to the planners, and runs the plans."""
+"""The rightsize component: it gives NodeClaims and capacity requests to the planners, and runs the plans.
+
+It runs beside Karpenter, and swaps a NodeClaim that is too small for its daemons for a larger one. It also
+answers *capacity requests*: annotations on starved nodes, with which repair asks for a new node for the pods
+that it must evict.
+"""
 
 import asyncio
 import logging
@@ -34,7 +39,7 @@ _ACTIONS = {
     "RightsizeRemoved": "deleted",
     "RightsizeBlocked": "blocked",
 }
-"""The label of `everynode_rightsize_claims_total` for each Event's reason."""
+"""The `action` label of `everynode_rightsize_claims_total`, by the reason of the Event that it counts."""
 
 
 class Rightsize(Component):
@@ -58,6 +63,7 @@ class Rightsize(Component):
         self._pools: Reconciler[str] = Reconciler(
             context, lambda name, _: planner.log.plan_start(name), workers=1
         )
+        """Gives each NodePool an empty log of launches, which tells `everynode fix` that rightsize runs."""
         self._totals = Counter(dict.fromkeys(_ACTIONS.values(), 0))
         context.cluster.subscribe(NODE_CLAIM, self._on_claim)
         context.cluster.subscribe(NODE_POOL, self._on_pool)
@@ -93,7 +99,7 @@ class Rightsize(Component):
             self._on_claim(None, claim_of(self.context.cluster, new))
 
     def _on_room(self, node: str | None) -> None:
-        """Queue every claim if a daemon or a pool's late labels have changed."""
+        """Queue every NodeClaim if `node` is None, which means that a DaemonSet or a NodePool has changed."""
         if node is None and self._active:
             for name in self._planner.fleet.claims:
                 self._claims.add(name)
@@ -129,6 +135,7 @@ class Rightsize(Component):
                 await asyncio.sleep(10)
 
     async def _run_round(self) -> None:
+        """Answer the capacity requests that are due, together. The solver runs in a thread."""
         context, capacity = self.context, self._planner.capacity
         if not (context.executor.acting or context.executor.dry_run):
             return

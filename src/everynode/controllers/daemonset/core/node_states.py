@@ -16,19 +16,23 @@ _NOTHING = NodeNeeds()
 
 
 class NodeStates:
-    """One DaemonSet's `NodeNeeds` for all nodes. The `to_*` dicts are ordered sets of node names."""
+    """One DaemonSet's `NodeNeeds` for all nodes.
+
+    The `to_*` dicts are ordered sets of node names. The *budget* is the rolling update's `maxUnavailable` or
+    `maxSurge`.
+    """
 
     def __init__(self) -> None:
         self.needs: dict[str, NodeNeeds] = {}
         self.counts = DaemonCounts()
         self.spent = 0
-        """How many nodes count against `maxUnavailable` or `maxSurge`."""
+        """How many nodes count against the budget."""
         self.serving = 0
         """How many nodes have an available pod that is not about to be deleted."""
         self.to_create: dict[str, None] = {}
-        """Nodes that need a pod whatever the update's budget."""
+        """Nodes that need a pod, even if the budget is used up."""
         self.to_clean_up: dict[str, None] = {}
-        """Nodes with pods to release or delete whatever the update's budget."""
+        """Nodes with pods to orphan or delete, even if the budget is used up."""
         self.to_update: dict[str, None] = {}
         """Eligible nodes whose old pod is replaced when the budget allows."""
         self.to_update_first: dict[str, None] = {}
@@ -95,7 +99,7 @@ class NodeStates:
         self._changed.clear()
 
     def _follow_staging(self, staging: Staging | None) -> None:
-        """Mark the nodes that a change of the staged rollout's state concerns."""
+        """Store a staged rollout's new state, and mark the nodes that it affects to be assessed again."""
         old, self.staging = self.staging, staging
         if old and staging and old.good == staging.good:
             self._changed.update(old.batch ^ staging.batch)

@@ -44,7 +44,7 @@ def new_set_name(deployment: Deployment) -> str:
 
 
 def create_set(rollout: Rollout, size: int) -> Create:
-    """Return the create of a ReplicaSet for the current template, with this many replicas."""
+    """Return the write that creates a ReplicaSet for the current template, with this many replicas."""
     deployment = rollout.deployment
     name, hash_label = new_set_name(deployment), {TEMPLATE_HASH: _template_hash(deployment)}
     labels = {**deployment.template.labels, **hash_label}
@@ -111,7 +111,7 @@ def update_set(rollout: Rollout, replicaset: ReplicaSet, size: int | None) -> Pa
 
 
 def history_deletions(cluster: Store, rollout: Rollout) -> list[Delete]:
-    """Return the deletes of the old, empty ReplicaSets that exceed `revisionHistoryLimit`."""
+    """Return the writes that delete the old, empty ReplicaSets beyond `revisionHistoryLimit`."""
     deployment = rollout.deployment
     if not (deployment.paused or rollout.complete):
         return []
@@ -119,7 +119,7 @@ def history_deletions(cluster: Store, rollout: Rollout) -> list[Delete]:
     return [
         Delete(REPLICASET, each, unchanged=True, why="it is beyond revisionHistoryLimit")
         for each in history[: max(0, len(history) - deployment.history_limit)]
-        # Recreate finds terminating pods through their ReplicaSet, so keep it until they have gone.
+        # The Recreate strategy finds terminating pods through their ReplicaSet, so keep it until they go.
         if (not has_pods(cluster, each) if deployment.recreate else is_emptied(each))
     ]
 

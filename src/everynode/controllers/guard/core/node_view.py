@@ -58,9 +58,9 @@ class ReviewedNode:
         return any(pod.is_daemon and not pod.node for pod in self.occupants)
 
     def entries_of(self, pod: Pod) -> list[Pod]:
-        """Return the pod's own entry on the node, if it has one.
+        """Return the pod as it is already counted on the node, in a list that is empty if it is not.
 
-        A retried binding must not count it twice.
+        It is already counted if its binding is a retry of one that was admitted, and must not count twice.
         """
         occupant = self.store.node_info(self.node.name).pods.get(pod.key)
         return [occupant] if occupant is not None and occupant.uid == pod.uid else []
@@ -73,7 +73,7 @@ class ReviewedNode:
 
 
 def placeholder_for(binding: Binding) -> Pod:
-    """Return a pod of unknown size, in place of one that is neither cached nor readable in time."""
+    """Return a stand-in of unknown size for a pod that is not cached, and could not be read in time."""
     uid = binding.pod_uid or binding.key
     return replace(
         BLANK_POD, namespace=binding.namespace, name=binding.pod, uid=uid, requirements=_UNKNOWN_REQUIREMENTS
@@ -93,7 +93,7 @@ def with_unlimited(node: Node, resources: Collection[str]) -> Node:
 
 
 def as_the_kubelet_counts(cluster: Store, node: Node, pod: Pod) -> Node:
-    """Return the node with no limit on the pod's extended resources that it does not list.
+    """Return the node with no limit on extended resources that the pod requests and the node does not list.
 
     The kubelet ignores such a resource, since DRA or a scheduler extender accounts for it. A node that has
     moved from a device plugin to DRA goes on listing the resource, with an amount of zero.

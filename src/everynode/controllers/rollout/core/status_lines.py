@@ -54,8 +54,8 @@ def status_lines(
             RolloutPhase.HALTED, [*lines, f"Halted ({state.halt_reason}): {state.halt_message}."]
         )
     if state.under_way:
-        # Show the component's own message. If a wave only removes pods, no object records when its soak
-        # began.
+        # Take the headline from the component's condition instead of computing it. If a wave only removes
+        # pods, no object records when its soak began, so only the component knows.
         headline, waiting_for = daemonset.condition(RECONCILING), decider.decide().waiting_for
         lines += [f"{headline.message}."] if headline else []
         lines += [f"Waiting for {waiting_for}."] if waiting_for else []
@@ -72,6 +72,7 @@ def status_lines(
 
 
 def _wave_lines(summary: RolloutSummary) -> list[str]:
+    """Return a line for each wave. A wave's target includes the nodes of all earlier waves."""
     lines, before = [], 0
     for number, target in enumerate(summary.targets, 1):
         updated = max(0, min(summary.updated, target) - before)

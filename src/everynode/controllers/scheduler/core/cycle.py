@@ -1,6 +1,11 @@
 """The scheduling loop: take the next pod from the queue, then bind it, preempt for it or report on it.
 
-An unschedulable pod is tried again only after a change that could help it.
+Equivalent pods wait in the queue as one group. An unschedulable group is tried again only after one of its
+*triggers* fires, which is a change that could help it. A specific trigger names one node or volume claim, and
+wakes its groups at once. A shared trigger is a `ClusterEvent`, and wakes its groups when the *pause* ends.
+
+The pause is a back-off for all groups together. Each failed attempt extends it by about ten times the
+attempt's estimated CPU time, so that unschedulable pods cannot keep the scheduler busy.
 """
 
 import math
@@ -34,11 +39,8 @@ from everynode.placement.filters import Filters, unsupported_reason
 from everynode.placement.node_arrays import NodeArrays
 from everynode.reconcile.actions import earliest
 
-_ROWS_AT_ONCE = 256
+_NODES_REFRESHED_AT_ONCE = 256
 _MOST_HIGHER_PRIORITY_CHECKS = 16
-# Each failed attempt extends a "pause", during which unschedulable pods are not retried for general changes.
-# It grows by about ten times the attempt's estimated CPU time, so that such pods cannot keep the scheduler
-# busy.
 _PAUSE_PER_ATTEMPT = 0.002
 _PAUSE_PER_NODE_CHECKED = 0.0001
 _SHORTEST_PAUSE = 0.02
@@ -162,11 +164,12 @@ class SchedulingLoop:
         if not self.preemptor.nominating and self.queue.awaits(ClusterEvent.PREEMPTION_DONE):
             self.queue.wake_first(ClusterEvent.PREEMPTION_DONE)
         if self._preemption_run is not None and self._preemption_run.group.queued_as is None:
-            self._preemption_run = None
+            self._preemption_run = None  # Its group has left the active queue.
         group = self.queue.next() if self._preemption_run is None else self._preemption_run.group
         if group is None:
             return False
-        if not group.head.pinned_to and not self._arrays.refresh(_ROWS_AT_ONCE):
+        # A pod that may go to any node needs the arrays of all nodes to be up to date.
+        if not group.head.pinned_to and not self._arrays.refresh(_NODES_REFRESHED_AT_ONCE):
             return True
         pod = group.head
         try:
@@ -251,7 +254,7 @@ class SchedulingLoop:
         self._results["placed"] += 1
         self._dequeue(filters.pod)
         task = self.binder.start(filters.pod, node, filters.mounts, now, why)
-        # The node now has less room, so there is no need to ask the other groups again.
+        # This change only took room, so `_yields_to_higher_priority` need not check the node again.
         self._changed_nodes.discard(node.name)
         return task
 
@@ -287,7 +290,7 @@ class SchedulingLoop:
         node = self._cluster.nodes.get(found.node.name)
         if node is None or (preemption := search.on(node, found.tier)) is None:
             self._mark_unschedulable(group, message, triggers, now, fit_error.nodes_checked)
-            self._fired.update(triggers)
+            self._fired.update(triggers)  # The result was out of date, so search again when the pause ends.
             return None
         if node is nominated and preemption.awaited and not preemption.victims:
             self._wait_as_nominee(group, filters, fit_error, now, now + TERMINATION_WINDOW)
@@ -354,7 +357,8 @@ class SchedulingLoop:
     ) -> None:
         """Set a group aside until a trigger fires, report why, and extend the pause.
 
-        `nodes_checked` and `attempts` estimate what the failed attempt cost.
+        `nodes_checked` and `attempts` estimate what the failed attempt cost. Reusing an earlier failure
+        counts as a fraction of an attempt.
         """
         self._results["unschedulable"] += 1
         pause = attempts * _PAUSE_PER_ATTEMPT + nodes_checked * _PAUSE_PER_NODE_CHECKED
