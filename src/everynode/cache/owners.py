@@ -12,7 +12,7 @@ _OWNERS_BY_HASH_LABEL = {TEMPLATE_HASH: DEPLOYMENT.name, "rollouts-pod-template-
 def top_owner(cluster: Store, pod: Pod) -> tuple[str, Key]:
     """Return the kind and key of the pod's top-level owner, such as its Deployment, or of the pod itself.
 
-    If the pod's ReplicaSet is not in the store, its owner is told from the hash at the end of its name.
+    If the pod's ReplicaSet is not in the store, the owner's name is the ReplicaSet's without the hash.
     """
     owner = pod.owner
     if owner is None:

@@ -46,7 +46,7 @@ def without_garbage_collection(files: list[str] | None) -> Iterator[None]:
 
     They are all needed until the command ends. Walking through them, and then freeing them, only takes time.
     """
-    if not files:  # Reading a cluster does leave garbage.
+    if not files:  # Reading from a live cluster leaves garbage, so the collector must run.
         yield
         return
     gc.disable()

@@ -1,4 +1,4 @@
-"""Read a List that `kubectl get -o json` wrote a piece at a time, without holding the file in memory.
+"""Reads the output of `kubectl get -o json` in pieces, so that the whole file is never in memory.
 
 This is only a faster way to read the commonest large input. If it fails, the general reader in `documents`
 reads or refuses the file, so users never see the errors of this module.
@@ -20,6 +20,7 @@ PIECE_SIZE = 256 * 1024
 
 _LARGEST_ITEM = 16 * 1024**2
 _EDGE_SIZE = 256
+"""The bytes at each end of a file that are read to recognise kubectl's List."""
 _BEFORE_ITEMS = re.compile(rb'\{\s*"apiVersion": "v1",\s*"items": \[(?:(?P<indent>\r?\n *)(?=\{)|(?=\]))')
 _AFTER_ITEMS = re.compile(
     rb'\],\s*"kind": "List",\s*"metadata": \{\s*"resourceVersion": "\d*"\s*\}\s*\}\s*\Z'
@@ -28,13 +29,13 @@ _split_array = msgspec.json.Decoder(list[Raw]).decode
 
 
 class KubectlList(NamedTuple):
-    """A file that begins and ends as kubectl's List does, and the offsets between which its items lie."""
+    """A file that begins and ends like kubectl's List. Its items lie between the bytes `start` and `end`."""
 
     path: str
     start: int
     end: int
     separator: bytes
-    """What stands between two items: a comma, a line break, the items' indent and a brace."""
+    """The bytes at which one item follows another: a comma, a line break, the items' indent and `{`."""
 
     def items(self) -> Iterator[Raw]:
         """Yield the JSON of each item. Raise ValueError if the file turns out to hold anything else."""

@@ -37,7 +37,7 @@ LIFECYCLE_LABELS = {REGISTERED_LABEL: "true", INITIALIZED_LABEL: "true"}
 """The labels that a NodePool's node has gained by the time it is initialized."""
 UNREGISTERED = "karpenter.sh/unregistered"
 DO_NOT_SYNC_TAINTS = "karpenter.sh/do-not-sync-taints"
-"""The label by which a node says that its kubelet has registered with all its taints."""
+"""A node label that means: the kubelet has set the startup taints itself, so do not add them again."""
 DISRUPTED = "karpenter.sh/disrupted"
 LATE_LABELS = "everynode.io/late-labels"
 LAUNCH_PLAN = "everynode.io/launch-plan"

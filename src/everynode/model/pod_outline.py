@@ -1,8 +1,8 @@
 # mypy: disable-error-code="assignment"
-"""Decodes what the replicas of a workload have in common once for all of them.
+"""Speeds up the decoding of pods: the fields that a workload's replicas share are decoded only once.
 
-A pod is first read as an outline, in which the larger values stay JSON. That JSON is the key of the bounded
-caches here, and is decoded only if it is new.
+A pod is first read as an *outline*, in which larger values, such as its labels and its containers' resources,
+are left as raw JSON. That JSON is looked up in the bounded caches here, and is decoded only if it is new.
 """
 
 from functools import lru_cache

@@ -259,7 +259,7 @@ def _build(encoded: Encoded) -> Pod:
         is_set_up=has_sandbox or status.phase == "Running",
         unready_since=unready_since,
     )
-    # Most pods have none of the following, and a call with fewer arguments is much faster.
+    # Most pods need none of the fields below. Setting them separately keeps the call of `Pod` above fast.
     if claims or ephemeral_claims:
         pod = replace(pod, claims=(*claims, *ephemeral_claims), ephemeral_claims=tuple(ephemeral_claims))
     if statuses and (restarts := max(map(_restart_count, statuses))):

@@ -44,7 +44,7 @@ def as_resized(spec: PodSpec, status: PodStatus, infeasible: bool) -> PodSpec:
 
 
 def _is_resizing(container: Container, status: ContainerStatus | None) -> bool:
-    """Return whether the kubelet reports other requests for a container than its spec has."""
+    """Return whether the requests that the kubelet reports for a container differ from those in its spec."""
     wanted = container.resources.requests
     return status is not None and not (
         status.resources.requests == wanted == (status.allocated_resources or wanted)

@@ -87,12 +87,14 @@ def fill_evenly(state: PlanState) -> None:
     need = np.array([state.table.need[group] for group in groups])
     left = np.array(list(state.waiting.values()), dtype=float)
     priced = [name in (CPU, MEMORY) for name in state.table.resources]
+    # A pod's size is its share of all the waiting pods' CPU, plus its share of their memory.
     size = need @ (priced / np.maximum(left @ need, 1))
     nodes = state.open_nodes()
     for place in np.flatnonzero(copies(nodes.free, need).any(axis=1)).tolist():
         planned, wanted = nodes.nodes[place], left > 0
         while wanted.any():
             share = (need / np.maximum(planned.free, 0.5)).max(axis=1)
+            # `share` is the largest fraction of any free resource that a pod would take.
             # As in `problem.fill`, this favours large pods a little, so that small ones close the gaps.
             score = size * share**-0.75 * (wanted & (share <= 1))
             if score[best := score.argmax()] <= 0:

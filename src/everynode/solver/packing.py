@@ -4,7 +4,7 @@
    pod is worth.
 2. The whole bins among those are filled, and the remaining pods are packed greedily. This is enough when each
    bin holds many pods.
-3. If the bins are few, the last ones waste a noticeable share, and are packed again (`repacking.py`).
+3. If the emptiest bins waste a noticeable share of the cost, their pods are packed again (`repacking.py`).
 4. When bins hold few pods, the exact combinations matter. If the cost is still too far above the bound,
    column generation searches for better patterns.
 
@@ -148,7 +148,7 @@ def _greedy(problem: PackingProblem, left: Floats, value: Floats) -> list[Bin]:
 
 
 def _promising(problem: PackingProblem, left: Floats, value: Floats) -> Indexes:
-    """Return the offerings that can take any of the pods, those that may hold most for their price first."""
+    """Return the offerings that can take any of the pods, best first by `value_ceiling` for their price."""
     ceiling = value_ceiling(problem, left, value)
     ranked = np.argsort(-ceiling / problem.price, kind="stable")
     return ranked[ceiling[ranked] > 0]

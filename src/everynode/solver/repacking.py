@@ -3,8 +3,10 @@
 A greedy packing ends in small bins, one or more for each zone, and each of those pays for its own daemons.
 That hardly matters among hundreds of bins, but it adds several percent to a packing of ten.
 
-The search adds one bin at a time. A partial packing's *waste* is its price less the value of its pods. Among
-those that have packed about the same value, only the few with the least waste are continued.
+A pod's *value* is what one more such pod would cost in the linear relaxation. The search adds one bin at a
+time, and a partial packing's *waste* is the price of its bins minus the value of their pods. Of the partial
+packings that hold about the same value, only the few with the least waste get another bin. `problem.py`
+defines the words bin, kind, offering and pattern.
 """
 
 from collections import defaultdict
@@ -21,10 +23,10 @@ _MOST_BINS = 16
 _MOST_KINDS = 48
 _MOST_OFFERINGS = 24
 _STAGES = 24
-"""Partial packings are compared if they have packed the same number of these equal parts of the value."""
-_WIDTH = 6
+"""The pods' total value is cut into this many stages. Partial packings compete only within one stage."""
+_BEAM_WIDTH = 6
 _PREFERENCES = (1.1, 3.0)
-"""Each bin is filled once for each of these factors on the value of pods that only some offerings allow."""
+"""Factors that raise the value of confined pods, so that they go in first. Each bin is tried with each."""
 
 
 class _Partial(NamedTuple):
@@ -56,11 +58,12 @@ def _search(problem: PackingProblem, counts: Floats, value: Floats, to_beat: flo
     filler, total, best = _Filler(problem, value), float(value @ counts), None
     most_waste = to_beat * (1 - 1e-9) - total
     stages = defaultdict[int, list[_Partial]](list, {0: [_Partial(0, counts, ())]})
+    # Every bin advances a packing by at least one stage, so many small bins can take it beyond `_STAGES`.
     for stage in range(2 * _STAGES):
         # Of the partial packings that leave the same pods, keep the one with the least waste.
         worst_first = sorted(stages.pop(stage, ()), key=lambda each: -each.waste)
         distinct = {each.left.tobytes(): each for each in worst_first if each.waste < most_waste}
-        beam = sorted(distinct.values(), key=lambda each: each.waste)[:_WIDTH]
+        beam = sorted(distinct.values(), key=lambda each: each.waste)[:_BEAM_WIDTH]
         for each in filler.with_one_more_bin(beam, most_waste) if beam else ():
             if each.left.any():
                 stages[max(stage + 1, int(_STAGES * (1 - value @ each.left / total)))].append(each)
@@ -71,13 +74,14 @@ def _search(problem: PackingProblem, counts: Floats, value: Floats, to_beat: flo
 
 
 class _Filler:
-    """Continues partial packings."""
+    """Adds one more bin to partial packings."""
 
     def __init__(self, problem: PackingProblem, value: Floats) -> None:
         self._problem, self._value = problem, value
         allowed = problem.most > 0
         self._confined = (~allowed & (copies(problem.room, problem.need) > 0)).any(axis=0)
-        # Confined kinds go first, and those that share their offerings, such as a zone's, go together.
+        """For each kind, whether some offering has room for it but does not allow it, as in another zone."""
+        # Pack the confined kinds first, and keep together those that allow the same offerings.
         self._order = np.lexsort((allowed[::-1].argmax(axis=0), ~self._confined))
 
     def with_one_more_bin(self, beam: Sequence[_Partial], most_waste: float) -> Iterator[_Partial]:

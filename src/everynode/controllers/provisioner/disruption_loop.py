@@ -51,7 +51,7 @@ class DisruptionLoop:
             try:
                 wake_at, search = await self._run_pass(cloud)
                 if search is not None:
-                    # The search does not hold the turn, so that launches go on beside it.
+                    # The search runs without the `turn` lock, so that it does not delay launches.
                     with self._metrics.disruption_planning.time():
                         self._queue.record_search(await asyncio.to_thread(search.run), context.now())
                     wake_at, _ = await self._run_pass(cloud)
@@ -89,5 +89,5 @@ class DisruptionLoop:
 
 
 def _watched(node: Node) -> tuple[object, ...]:
-    """Return the fields of a node that can start or cancel a command without changing its room."""
+    """Return the fields of a node, apart from its room, whose change can start or cancel a command."""
     return node.ready, node.failed_checks, node.annotations

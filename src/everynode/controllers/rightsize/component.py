@@ -135,7 +135,7 @@ class Rightsize(Component):
                 await asyncio.sleep(10)
 
     async def _run_round(self) -> None:
-        """Answer the capacity requests that are due, together. The solver runs in a thread."""
+        """If a round is due, answer all capacity requests together. The solver runs in a thread."""
         context, capacity = self.context, self._planner.capacity
         if not (context.executor.acting or context.executor.dry_run):
             return

@@ -117,7 +117,7 @@ class ReadinessPolicy:
         if node.uid not in self.unmarkable or DO_NOT_DISRUPT in node.annotations:
             return False
         if KARPENTER_POOL_HASH not in node.annotations:
-            return False  # Our provisioner keeps a node that refused pods are waiting for.
+            return False  # Karpenter did not launch it. Our provisioner keeps a node that pods wait for.
         pool = self._cluster.table(NODE_POOL).get(node.labels.get(POOL_LABEL, ""))
         if pool is None or pool.consolidate_after is None or INITIALIZED_LABEL not in node.labels:
             return False

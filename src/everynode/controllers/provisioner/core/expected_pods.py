@@ -23,7 +23,9 @@ from everynode.placement.admission import admitted_requirements
 EXPECTED_POD_KINDS = (REPLICASET, RESOURCE_QUOTA)
 """The further kinds that the prediction reads. If either cannot be listed, no pod is expected."""
 MOST_FOR_EACH_PENDING = 10
-"""A ReplicaSet counts for at most this many pods for each pending pod. That limits what a wrong guess costs.
+"""No ReplicaSet is expected to add more pods than this many times the number of pending pods.
+
+That limits what a wrong guess costs.
 """
 AWAITED_FOR = 60.0
 """While a ReplicaSet is growing, a new node may stay empty for this many seconds."""
@@ -44,8 +46,9 @@ def expected_pods(cluster: Store, pending: Collection[Pod]) -> Iterator[Pod]:
 
 
 def growing_replicasets(cluster: Store) -> Iterator[tuple[ReplicaSet, list[Pod]]]:
-    """Yield each ReplicaSet that is about to get more pods, with those that a scheduler has already tried.
+    """Yield each ReplicaSet that is about to get more pods, and those of its pods that have been tried.
 
+    A pod has been tried if a scheduler has placed it, or has marked it as not scheduled.
     A ResourceQuota could stop the pods at any time, so namespaces that have one are left out.
     """
     if RESOURCE_QUOTA in cluster.unavailable:
@@ -70,10 +73,11 @@ def _newest(pods: Collection[Pod]) -> Pod | None:
 
 
 def _from_template(cluster: Store, replicaset: ReplicaSet, pending: Collection[Pod]) -> Pod | None:
-    """Return the pod that a ReplicaSet without pods will create, or None if that is in doubt.
+    """Return the pod that a ReplicaSet's template will yield, or None if that is in doubt.
 
-    A mutating webhook could change the pod. The template is therefore believed only if the pending pods of
-    the namespace's other ReplicaSets match their templates, apart from the same added tolerations.
+    A mutating webhook could change the pod. The template is therefore trusted only if the pending pods of
+    the namespace's other ReplicaSets match their own templates. They may have extra tolerations, if all have
+    the same ones.
     """
     others = {
         owner.uid: (owner, pod)

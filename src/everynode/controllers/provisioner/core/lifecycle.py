@@ -261,8 +261,8 @@ class Lifecycle:
 def _register(claim: NodeClaim, node: Node, now: Instant) -> Plan:
     """Copy the claim's labels, annotations and taints to its Node, and remove the `unregistered` taint."""
     given = claim.taints
-    # A daemon removes its startup taint only once, and may already have done so. Add such taints only if the
-    # kubelet has not, and ordinary pods have been kept off the node.
+    # A daemon removes its startup taint only once, and may already have done so. So add the startup taints
+    # only if the kubelet did not set them, and the `unregistered` taint has kept ordinary pods off the node.
     kept_empty = any(taint.key == UNREGISTERED for taint in node.taints)
     if kept_empty and node.labels.get(DO_NOT_SYNC_TAINTS) != "true":
         given += claim.startup_taints

@@ -37,7 +37,7 @@ class SolverInput:
 
     snapshot: Snapshot
     with_expected: Snapshot | None
-    """The same with the pods that ReplicaSets are about to create, or None if there are none."""
+    """`snapshot` plus the pods that ReplicaSets are about to create, or None if no pod is expected."""
     nominated: frozenset[str]
     """The UIDs of the pods that already have a NodeClaim."""
     capped: Sequence[tuple[Pod, str]]
@@ -195,7 +195,8 @@ class Provisioning:
         creates = [create_claim(pool, launch) for launch in launches]
         self.creates.expect(creates, now)
         claims = {fingerprint(pod): claim_name(pool, launch) for launch in launches for pod in launch.pods}
-        claims = {key: name for key, name in claims.items() if key in groups}  # Not those only expected.
+        # Record launch attempts only for pods that exist, and not for expected ones.
+        claims = {key: name for key, name in claims.items() if key in groups}
         observations = replace(
             observe(state, pool, now), attempts=backoff.attempts_after(pool, claims, groups)
         )

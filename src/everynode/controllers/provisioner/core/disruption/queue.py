@@ -80,7 +80,7 @@ class DisruptionQueue:
     """The part of disruption that follows the live cache.
 
     A pass calls `pending_writes`, `planner`, the function that it returns, `apply` and `record_outcomes`.
-    If its result has a search, the outcome of that goes to `record_search`.
+    If the `PassResult` has a `search`, the caller runs it and passes the outcome to `record_search`.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class DisruptionQueue:
         """As in the latest `PassResult`."""
 
     def start_term(self) -> None:
-        """Forget pending writes on becoming the leader, since another may have used the budgets meanwhile."""
+        """Forget pending writes on becoming the leader. Another leader may have used the budgets since."""
         self._writes.forget()
         self._activity.start_term()
 

@@ -1,5 +1,6 @@
-"""The search for consolidation. It takes seconds, so it runs between two passes, and launches need not wait.
+"""The search for nodes to consolidate.
 
+It takes seconds, so it runs between two disruption passes, where it does not delay launches.
 One pass prepares the search's input. The next pass turns the moves that are still valid into commands.
 """
 
@@ -41,7 +42,8 @@ class FoundMoves(NamedTuple):
     def still_valid(self, state: ClusterState) -> list[Move]:
         """Return the moves whose pods and NodePools have not changed while the search ran.
 
-        A move may not launch in a pool with limits that has gained a NodeClaim, which may have used them up.
+        A move is also dropped if it launches in a pool that has `limits` and has gained a NodeClaim since.
+        That claim may have used up what was left of the limits.
         """
         if not all(map(state.is_unedited, self.search.given.snapshot.pools)):
             return []
@@ -61,7 +63,7 @@ class LastSearch(NamedTuple):
 
     at: Instant = 0.0
     fruitless_for: object = None
-    """Its inputs, if it examined every candidate and found nothing."""
+    """The search's `inputs` if it examined every candidate and found nothing, and otherwise None."""
     unexamined: frozenset[str] = frozenset()
     postponed_since: Instant | None = None
     """When the next search was first put off, because workloads were coming or going."""

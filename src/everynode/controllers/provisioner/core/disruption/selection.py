@@ -29,8 +29,10 @@ RETRY_AFTER = 60.0
 """A node that cannot be replaced is left alone for this many seconds."""
 MOST_NODES = 20
 """The most nodes in one command. If one replacement fails, the whole command is cancelled."""
-SEARCH_EVERY, SEARCH_AT_LEAST_EVERY = 10.0, 3600.0
-"""The seconds between searches for consolidation: the first after a change, the second without one."""
+SEARCH_EVERY = 10.0
+"""The fewest seconds between two searches for consolidation."""
+SEARCH_AT_LEAST_EVERY = 3600.0
+"""A search that found nothing is repeated after this many seconds, even if nothing has changed."""
 _LONGEST_WAIT_FOR_DRAIN = 300.0
 """The most seconds that consolidation waits for an earlier drain, which may be stuck."""
 LONGEST_WAIT_FOR_QUIET = 60.0
@@ -78,8 +80,8 @@ class CommandSelector:
             return []
         context, proposals = self._context, []
         unplanned = context.not_nominated([each.node.name for each, _ in due])
-        # Keep the nodes that a command moves pods to until its old nodes have gone. A StatefulSet creates its
-        # new pod only after the old one has terminated.
+        # If a command moves pods to a node, keep it until the command's old nodes have gone. It can be empty
+        # until then, because a StatefulSet creates its new pod only after the old one has terminated.
         destinations = {name for claim in self._state.leaving_claims() for name in moves_of(claim)}
         growing = any(growing_replicasets(self._state.cluster))
         for candidate, why in due:
