@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench import realistic
 from bench.figures import Figure
+from everynode.files.parallel_decoding import worker_count
 
 NODES, PODS, STARVED = 5000, 150_000, 500
 # The baseline exits without freeing its objects, so that freeing does not count against it.
@@ -17,8 +18,11 @@ _LOAD = "import json, os, sys; loaded = json.load(open(sys.argv[1], 'rb')); os._
 _MAXRSS_PER_MIB = 2**20 if sys.platform == "darwin" else 2**10
 
 
-def _measure(arguments, output, exit_status):
-    """Run a Python process, and return its seconds and its peak memory in MiB, start-up included."""
+def _measure(arguments, output, exit_status, processes=1):
+    """Run a Python process, and return its seconds and its peak memory in MiB, start-up included.
+
+    The kernel reports the peak of the largest process, so that is counted once for each of `processes`.
+    """
     with output.open("wb") as file:
         started = time.monotonic()
         process = subprocess.Popen([sys.executable, *arguments], stdout=file)
@@ -26,7 +30,7 @@ def _measure(arguments, output, exit_status):
         seconds = time.monotonic() - started
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode == exit_status, f"{arguments} exited with {process.returncode}"
-    return seconds, usage.ru_maxrss / _MAXRSS_PER_MIB
+    return seconds, processes * usage.ru_maxrss / _MAXRSS_PER_MIB
 
 
 def run(scale, rounds):
@@ -38,7 +42,8 @@ def run(scale, rounds):
         size = f"{dump.stat().st_size / 2**20:,.0f} MiB"
         for _ in range(rounds):
             theirs.append(_measure(["-c", _LOAD, dump], output, 0))
-            ours.append(_measure(["-m", "everynode", "check", "-f", dump, "-o", "json"], output, 1))
+            check = ["-m", "everynode", "check", "-f", dump, "-o", "json"]
+            ours.append(_measure(check, output, 1, processes=1 + worker_count()))
             causes = [finding["cause"] for finding in json.loads(output.read_text())["findings"]]
             assert causes == ["room-taken"] * starved, f"found {len(causes)} of {set(causes)}"
     (seconds, peaks), (their_seconds, their_peaks) = zip(*ours, strict=True), zip(*theirs, strict=True)
@@ -51,5 +56,5 @@ def run(scale, rounds):
             their_seconds,
             at_most=0.25,
         ),
-        Figure("Its peak memory", "MiB", peaks, "json.load", their_peaks, at_most=0.25),
+        Figure("Its peak memory, at most", "MiB", peaks, "json.load", their_peaks, at_most=0.25),
     ]

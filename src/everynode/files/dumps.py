@@ -20,12 +20,13 @@ from everynode.files.documents import Document, documents
 from everynode.files.kinds import matching_kinds, name_if_object
 from everynode.files.kubectl_lists import KubectlList, kubectl_list
 from everynode.files.manifests import as_stored, without_nulls
+from everynode.files.parallel_decoding import items_with_decoded_pods
 from everynode.files.sources import Source, sources
 from everynode.files.text import as_utf8
 from everynode.model.events import Event
 from everynode.model.leases import Lease
 from everynode.model.nodes import Node
-from everynode.model.pods import Pod
+from everynode.model.pods import POD, Pod
 from everynode.model.records import Key, Kind, Object, Undecodable
 from everynode.model.times import Instant
 from everynode.model.workloads import Workload
@@ -141,13 +142,27 @@ class _Reader:
         try:
             for each in inputs:
                 if isinstance(each, KubectlList):
-                    self._read_document(each.path, Document(1, "List", "v1", each.items(), Raw()))
+                    self._read_list(each)
                 else:
                     self._read_path(each)
             return self._finish()
         finally:
             if gc_was_enabled:
                 gc.enable()
+
+    def _read_list(self, listed: KubectlList) -> None:
+        """Read a List that kubectl wrote. Raise ValueError if an item has no kind."""
+        wants_pods = self._matching(POD.name, POD.api_version, listed.path) == [POD]
+        for number, item in enumerate(items_with_decoded_pods(listed) if wants_pods else listed.items(), 1):
+            if isinstance(item, Pod):
+                self._present.add(POD)
+                self._newest = _newest_timestamp(item, self._newest)
+                self._dump.cluster.put(POD, item)
+                continue
+            kind, version = _header_of(item)
+            if not kind:
+                raise ValueError("an item has no kind")
+            self._read_object(item, kind, version, f"{listed.path}, line 1, item {number}")
 
     def _read_path(self, path: str) -> None:
         """Read one path. Raise `CannotRun` if it holds no Kubernetes object at all."""
@@ -215,10 +230,7 @@ class _Reader:
             document.kind == "List" or any(_header_of(item)[0] for item in islice(document.items, 2))
         )
         for number, item in enumerate(document.items, 1):
-            if header := _HEADER.match(item):
-                kind, version = header[2].decode(), header[1].decode()
-            else:
-                kind, version = _header_of(item)
+            kind, version = _header_of(item)
             if kinds_expected and not kind:
                 _refuse_if_object(item, f"{where}, item {number}")
             self._read_object(item, kind or implied, version or api_version, f"{where}, item {number}")
@@ -274,6 +286,8 @@ def _refuse_if_object(body: Raw, where: str) -> None:
 
 def _header_of(item: Raw) -> tuple[str, str]:
     """Return the kind and apiVersion of a list item, or empty strings if it has none."""
+    if found := _HEADER.match(item):
+        return found[2].decode(), found[1].decode()
     try:
         header = _decode_header(item)
     except msgspec.DecodeError:

@@ -18,6 +18,7 @@ from everynode.files.text import as_utf8
 PIECE_SIZE = 256 * 1024
 """The bytes that are read at a time. A piece this small stays in the CPU's cache while it is decoded."""
 
+_SEARCH_SIZE = 64 * 1024
 _LARGEST_ITEM = 16 * 1024**2
 _EDGE_SIZE = 256
 """The bytes at each end of a file that are read to recognise kubectl's List."""
@@ -45,6 +46,18 @@ class KubectlList(NamedTuple):
                 raise ValueError("it is not plain UTF-8")
             # This also proves that the cut was between two items: otherwise the array would be invalid.
             yield from _split_array(array)
+
+    def parts(self, size: int) -> Iterator["KubectlList"]:
+        """Yield Lists of about `size` bytes that together have the same items, and can be read separately."""
+        start = self.start
+        with Path(self.path).open("rb", buffering=0) as file:
+            for offset in range(self.start + size, self.end, size):
+                file.seek(offset)
+                found = file.read(min(_SEARCH_SIZE, size, self.end - offset)).find(self.separator)
+                if found >= 0:
+                    yield self._replace(start=start, end=offset + found)
+                    start = offset + found + 1
+        yield self._replace(start=start)
 
     def _pieces(self) -> Iterator[memoryview]:
         """Yield the text of the items, cut at the last separator in each piece."""

@@ -1,17 +1,18 @@
-"""A List that kubectl wrote is read in pieces, with the same result as if it were read whole."""
+"""A List that kubectl wrote gives the same result whole, in pieces, and from several processes."""
 
 import json
+import os
 import tracemalloc
 
 import pytest
 from hypothesis import given
 
 from everynode.errors import CannotRun
-from everynode.files import kubectl_lists
+from everynode.files import kubectl_lists, parallel_decoding
 from everynode.files.dumps import read_dump
 from everynode.files.kubectl_lists import kubectl_list
 from everynode.model.nodes import NODE
-from everynode.model.pods import POD
+from everynode.model.pods import POD, Pod
 from tests.support.objects import node, pod
 from tests.support.views import stored
 from tests.unit.fuzz.damage import examples, garbled
@@ -49,13 +50,44 @@ def outcome(path, **options):
     return [dict(dump.cluster.table(kind)) for kind in (NODE, POD)], dump.warnings, dump.newest
 
 
+def use_workers(patch, count, part_size=1500):
+    patch.setattr(parallel_decoding, "worker_count", lambda: count)
+    patch.setattr(parallel_decoding, "PART_SIZE", part_size)
+    patch.setattr(parallel_decoding, "LEAST_PARTS", 0)
+
+
 def assert_same_as_whole(path, data):
     path.write_bytes(data)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(kubectl_lists, "PIECE_SIZE", 700)
-        in_pieces = outcome(path)
-    assert in_pieces == outcome(path, on_skipped=lambda *_: None)
-    return in_pieces
+    whole = outcome(path, on_skipped=lambda *_: None)
+    for workers in (1, 2):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(kubectl_lists, "PIECE_SIZE", 700)
+            use_workers(patch, workers)
+            assert outcome(path) == whole
+    return whole
+
+
+@pytest.mark.parametrize("part_size", [40, 700, 2000, 10**6])
+@pytest.mark.parametrize("workers", [2, 3])
+def test_workers_decode_every_pod_in_order_and_replicas_still_share(path, monkeypatch, workers, part_size):
+    use_workers(monkeypatch, workers, part_size)
+    path.write_bytes(as_kubectl(ITEMS))
+    first, *pods = parallel_decoding.items_with_decoded_pods(kubectl_list(str(path)))
+    assert json.loads(bytes(first)) == ITEMS[0]
+    assert pods == [POD.decode(json.dumps(each).encode()) for each in ITEMS[1:]]
+    assert len({each.requirements for each in pods if isinstance(each, Pod)}) == 1
+
+
+def test_a_worker_that_dies_loses_no_pod(path, monkeypatch):
+    monkeypatch.setattr(parallel_decoding, "_decode_part", lambda _: os._exit(1))
+    (_, pods), _, _ = assert_same_as_whole(path, as_kubectl(ITEMS))
+    assert len(pods) == 4
+
+
+def test_a_later_manifest_or_copy_of_a_pod_replaces_the_earlier_one(path):
+    copy, manifest = stored(pod("p0", nodeName="n2")), pod("p1", labels={"from": "manifest"})
+    (_, pods), _, _ = assert_same_as_whole(path, as_kubectl([*ITEMS, copy, manifest]))
+    assert (pods["default/p0"].node, pods["default/p1"].labels) == ("n2", {"from": "manifest"})
 
 
 LOOK_ALIKES = {

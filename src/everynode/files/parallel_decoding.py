@@ -1,0 +1,107 @@
+"""Decodes the pods of a large kubectl List in several processes, because they are most of the work.
+
+Each forked worker reads every n-th part of the file, and writes the pickled result to its pipe. The parent
+reads the pipes in turn, so the items keep their order.
+"""
+
+import io
+import os
+import pickle
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import BinaryIO
+
+from msgspec import Raw
+
+from everynode.files.kubectl_lists import KubectlList
+from everynode.model.pod_requirements import PodRequirements
+from everynode.model.pods import POD, Pod
+from everynode.model.records import Undecodable
+
+PART_SIZE = 2 * 1024**2
+LEAST_PARTS = 32
+"""A List with fewer parts is read in this process alone."""
+_MOST_WORKERS = 4
+_POD_HEADER = re.compile(rb'\{\s*"apiVersion": "v1",\s*"kind": "Pod"')
+
+
+def items_with_decoded_pods(listed: KubectlList) -> Iterator[Raw | Pod]:
+    """Yield the List's items in order, as JSON or, if a worker has decoded one, as a `Pod`.
+
+    Raise ValueError if the file turns out to hold anything else, or if a worker fails.
+    """
+    workers = worker_count()
+    if workers < 2 or listed.end - listed.start < LEAST_PARTS * PART_SIZE:
+        yield from listed.items()
+        return
+    parts = list(listed.parts(PART_SIZE))
+    with ExitStack() as stack:
+        pipes = [stack.enter_context(_worker(parts[first::workers])) for first in range(workers)]
+        for number in range(len(parts)):
+            try:
+                items = pickle.load(pipes[number % workers])
+            except (EOFError, pickle.UnpicklingError):
+                raise ValueError("a worker could not read its part") from None
+            yield from items
+
+
+def worker_count() -> int:
+    """Return how many processes may decode at once. Forking is safe only on Linux, and without threads."""
+    if sys.platform != "linux" or threading.active_count() > 1:
+        return 1
+    return min(len(os.sched_getaffinity(0)), _MOST_WORKERS)
+
+
+@contextmanager
+def _worker(parts: Sequence[KubectlList]) -> Iterator[BinaryIO]:
+    """Fork a process that decodes these parts, and return the pipe that carries a list for each."""
+    read_end, write_end = os.pipe()
+    with os.fdopen(read_end, "rb") as results:
+        with os.fdopen(write_end, "wb") as output:
+            if (pid := os.fork()) == 0:
+                # Whatever goes wrong, the parent sees the pipe end. If the parent dies, a write fails.
+                try:
+                    results.close()
+                    for part in parts:
+                        output.write(_decode_part(part))
+                        output.flush()
+                finally:
+                    os._exit(0)
+        try:
+            yield results
+        finally:
+            with suppress(ProcessLookupError, ChildProcessError):  # The caller may ignore SIGCHLD.
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+
+def _decode_part(part: KubectlList) -> bytes:
+    """Return the pickled items of one part, with each ordinary pod decoded."""
+    items: list[Raw | Pod] = []
+    examples: dict[PodRequirements, Raw] = {}
+    for item in part.items():
+        if pod := _dumped_pod(item):
+            examples[pod.requirements] = item
+        items.append(pod or item)
+    pickler = pickle.Pickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    # Equal requirements must be the same object, so the parent gets them by decoding one pod that has them.
+    pickler.dispatch_table = {PodRequirements: lambda each: (_requirements_in, (bytes(examples[each]),))}
+    pickler.dump(items)
+    return pickled.getvalue()
+
+
+def _dumped_pod(item: Raw) -> Pod | None:
+    """Return the pod in this JSON, or None for another kind, a manifest, or a pod that needs more care."""
+    try:
+        pod = POD.decode(item) if _POD_HEADER.match(item) else None
+    except Undecodable:
+        return None
+    return pod if pod and pod.uid and pod.name else None
+
+
+def _requirements_in(pod: bytes) -> PodRequirements:
+    return POD.decode(pod).requirements
