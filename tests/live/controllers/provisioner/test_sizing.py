@@ -53,7 +53,7 @@ def test_a_claim_is_followed_from_launch_to_removal(plane, claims):
         "spec": {"startupTaints": [starting], "expireAfter": "1h", "novel": 1},
     }
     plane.create(pool(template=template))
-    plane.create(objects.daemonset("logs", cpu="200m"))
+    plane.create(objects.daemonset("logs", cpu="200m", nodeSelector={"karpenter.sh/initialized": "true"}))
     plane.create(objects.deployment("web", cpu="1900m"))
 
     def held_back():
