@@ -42,15 +42,16 @@ def marked_do_not_disrupt(record: Object) -> bool:
 def is_protected(pod: Pod, now: Instant) -> bool:
     """Return whether the pod's do-not-disrupt annotation is in force.
 
-    As in Karpenter, the value is "true" or a duration from the pod's start, and any other is ignored.
+    A duration counts from the pod's start. Any other value but "false" protects for ever, so that a
+    mistyped one costs nobody a pod.
     """
-    value = pod.annotations.get(DO_NOT_DISRUPT)
-    if value is None or value == "true":
+    value = pod.annotations.get(DO_NOT_DISRUPT, "false")
+    if value in ("true", "false"):
         return value == "true"
     try:
         duration = parse_duration(value)
     except ValueError:
-        return False
+        return True
     return duration > 0 and (pod.started is None or now < pod.started + duration)
 
 

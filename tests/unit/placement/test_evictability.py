@@ -13,10 +13,10 @@ CASES = {
     "after its duration": ("1h30m", 5400, False),
     "the pod has not started": ("1s", None, True),
     "false": ("false", 0, False),
-    "no duration": ("yes", 0, False),
-    "a unit that Karpenter does not know": ("1d", 0, False),
+    "no duration": ("yes", 10**8, True),
+    "a unit that Karpenter does not know": ("1d", 10**8, True),
     "zero": ("0s", None, False),
-    "negative": ("-5m", 0, False),
+    "negative": ("-5m", 0, True),
 }
 
 
