@@ -1,4 +1,10 @@
-"""Puts the guard together. Every replica serves reviews, and the leader also binds daemon pods."""
+"""Puts the guard together. Every replica serves reviews, and the leader also binds daemon pods.
+
+The guard is a validating webhook on pod bindings. It refuses a pod that would take the resources or host
+ports ("room") that a DaemonSet's pod still needs on that node. A review is one AdmissionReview, and a node is
+starved if a daemon that belongs on it no longer fits. The rules are in `core/`, and the HTTPS server and its
+registration are in `webhook/`.
+"""
 
 import asyncio
 import ipaddress

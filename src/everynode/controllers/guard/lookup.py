@@ -1,6 +1,9 @@
 """Finds the pod and the node that a review names.
 
-The scheduler's view of both can be newer than our cache.
+A review is the API server's request that the guard admit or refuse one pod binding. The scheduler's view of
+the pod and the node can be newer than our cache, so this module may wait briefly for the watch, or read them
+from the API server, within the review's deadline. The ledger is the list of admitted bindings that the watch
+has not shown yet, and only the leading replica has all of them.
 """
 
 import asyncio

@@ -1,4 +1,9 @@
-"""The guard's metrics. None has a label for a pod or a node."""
+"""The guard's metrics. None has a label for a pod or a node.
+
+The guard is the webhook that reviews pod bindings, and refuses those that would take room which is held (kept
+free) for a DaemonSet's pod. A waiver is a reason to admit such a binding anyway, and a node is starved if a
+daemon no longer fits on it. A follower is a replica that does not lead.
+"""
 
 from collections.abc import Callable, Iterator, Sized
 

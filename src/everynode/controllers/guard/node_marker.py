@@ -1,4 +1,9 @@
-"""Keeps `karpenter.sh/do-not-disrupt` on the nodes that are held until a daemon is Ready."""
+"""Keeps `karpenter.sh/do-not-disrupt` on the nodes that are held until a daemon is Ready.
+
+The guard refuses workloads on a new node while a DaemonSet with `everynode.io/hold-until-ready` is not Ready
+there, and Karpenter would remove that node as empty. `core/node_marks.py` plans the patches, and this loop
+sends them.
+"""
 
 import asyncio
 import logging

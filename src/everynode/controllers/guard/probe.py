@@ -1,5 +1,8 @@
 """Finds out whether reviews reach the leader, and reports it loudly when they do not.
 
+The guard is a webhook on pod bindings, a review is one AdmissionReview sent to it, and the leader is the
+replica that holds its Lease.
+
 With `failurePolicy: Ignore`, a firewall that blocks the webhook causes no visible error. So the leader asks
 the API server for a dry-run binding of a pod that does not exist, and refuses the AdmissionReview that
 results. If the API server's answer quotes that refusal, the probe has "come back", and the webhook works.

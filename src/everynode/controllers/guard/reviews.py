@@ -1,4 +1,10 @@
-"""Answers the reviews that this replica decides itself, and follows their bindings in the watch."""
+"""Answers the reviews that this replica decides itself, and follows their bindings in the watch.
+
+A review is the API server's request to admit or refuse a pod binding, or the marking of a preemption victim.
+The guard refuses a binding that would take room which a DaemonSet's pod needs, and a waiver is a reason to
+admit it anyway. `core/review.py` has the rules, and this module adds the lookups, metrics and Events. A
+review is authenticated if it came to the webhook's secret path, and only then is it recorded.
+"""
 
 import logging
 from collections.abc import Callable

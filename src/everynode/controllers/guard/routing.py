@@ -1,4 +1,9 @@
-"""Decides which replica answers a review: the leader if it can be reached, and otherwise this one."""
+"""Decides which replica answers a review: the leader if it can be reached, and otherwise this one.
+
+A review is an AdmissionReview, in which the API server asks the guard whether a pod may be bound or
+preempted. The Service sends it to any replica, but only the leader knows every binding that has just been
+admitted. So a follower forwards it, and decides more cautiously by itself if no answer comes in time.
+"""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,10 @@
-"""The guard's work between reviews: it expires holds, binds daemon pods and rechecks old admissions."""
+"""The guard's work between reviews: it expires holds, binds daemon pods and rechecks old admissions.
+
+The guard refuses pod bindings in order to keep room on a node free for a DaemonSet's pod. Such a hold has a
+time limit, as has the wait of a new node for a daemon to be Ready, and the worker reports when either runs
+out. On the leading replica it also binds the daemon's pod, provided that a recent probe (a dry-run binding)
+has shown that the API server's reviews arrive.
+"""
 
 import asyncio
 import logging

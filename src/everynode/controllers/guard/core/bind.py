@@ -2,6 +2,10 @@
 
 The stock scheduler can take minutes to reach a daemon's pod behind a backlog. Even then it may find no room,
 because it counts the pods that the guard is about to refuse.
+
+So the guard, which keeps a node's room free for a DaemonSet's pod by refusing other pods' bindings, sends
+that pod's Binding itself once it passes every filter. A hold is the room kept for one daemon on one node. The
+ledger counts a binding against its node until the watch shows it, like kube-scheduler's assumed pods.
 """
 
 from collections.abc import Callable, Collection

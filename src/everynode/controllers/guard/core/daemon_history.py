@@ -1,4 +1,9 @@
-"""Records the facts from which the guard predicts whether a DaemonSet's next pod will really be created."""
+"""Records the facts from which the guard predicts whether a DaemonSet's next pod will really be created.
+
+The guard keeps other pods out of the room that a daemon's next pod needs on a node. That delays them for
+nothing if the pod never comes, so `holds.py` first consults these facts. In a staged rollout, everynode
+updates a DaemonSet a batch of nodes at a time, and `good` is the revision that it started from.
+"""
 
 from collections import Counter
 from collections.abc import Callable

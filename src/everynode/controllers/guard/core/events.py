@@ -1,5 +1,9 @@
 """The texts of the guard's refusals and Events.
 
+The guard refuses a pod's binding if it would take resources that a DaemonSet's pod needs on the node. Room
+that is kept free in this way is a hold, and lasts for up to `max_hold` seconds. A whole new node is "held" if
+it takes no workloads until a daemon is Ready there.
+
 A refusal names no time. If it did, each retry would make the scheduler rewrite the pod's status.
 """
 

@@ -1,4 +1,10 @@
-"""Decides when a hold's timer pauses, when it expires, and when it is dropped."""
+"""Decides when a hold's timer pauses, when it expires, and when it is dropped.
+
+A hold is room on one node that the guard keeps free for one daemon, by refusing other pods' bindings. Its
+timer starts at the first refusal, and after `--max-hold` those pods are admitted, so that a daemon which
+never comes cannot block a node. The timer is dropped once the daemon's current pod is bound. A daemon is
+starved if it no longer fits on its node.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""Measures for how long the guard has kept workloads out of each daemon's room on each node."""
+"""Measures for how long the guard has kept workloads out of each daemon's room on each node.
+
+Room that the guard keeps free for one daemon on one node, by refusing other pods' bindings, is a hold. It
+expires once its timer has counted `max_hold` seconds. This module only stores the timers, and
+`hold_expiry.py` decides when they pause and end.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass

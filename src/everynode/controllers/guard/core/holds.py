@@ -1,5 +1,9 @@
 """Decides which of a node's reservations the guard holds.
 
+A reservation is the room (resources, a pod slot and host ports) that a DaemonSet's next pod needs on a node.
+The room rule, in `placement/daemon_reservation.py`, computes one for each daemon that is missing or about to
+grow. To hold it is to refuse the binding of any workload that would take it.
+
 A refused pod returns to the same node again and again, so a hold that helps no daemon can cost it a minute.
 The guard therefore holds room only for a daemon that is in scope and whose next pod is about to be bound.
 """

@@ -2,6 +2,9 @@
 
 For a `WaitForFirstConsumer` claim, the scheduler binds the volume first and the pod afterwards. If the volume
 is local and the pod then cannot have that node, the pod is Pending for good.
+
+The guard, which refuses bindings to keep room free for DaemonSet pods, therefore lets such a pod through. It
+also leaves room for that pod when it binds a daemon's pod itself.
 """
 
 from everynode.cache.store import Store

@@ -2,6 +2,10 @@
 
 Karpenter ignores a pod whose binding was refused. It would take the held node for an empty one, remove it,
 and launch another for the same pod.
+
+A DaemonSet with `everynode.io/hold-until-ready` makes the guard refuse workloads on a new node until its pod
+is Ready there. Until then the node is "held", and afterwards it has "opened". To mark it is to set
+`karpenter.sh/do-not-disrupt`, with a second annotation that records that the guard did so.
 """
 
 from everynode.cache.store import Store

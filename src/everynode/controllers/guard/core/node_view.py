@@ -1,4 +1,9 @@
-"""What the guard knows of a node, and of a pod, at the moment at which it judges a binding."""
+"""What the guard knows of a node, and of a pod, at the moment at which it judges a binding.
+
+The guard is the webhook that refuses a binding if it would take room that a DaemonSet's pod needs. Its count
+of a node's pods includes the ledger: the bindings that it has admitted and that the watch has not shown yet.
+Such pods are "assumed", as in kube-scheduler. Only the leading replica sees all of them.
+"""
 
 import dataclasses
 from collections.abc import Collection, Iterable

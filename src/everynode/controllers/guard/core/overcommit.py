@@ -1,5 +1,7 @@
 """Keeps the guard's own bindings from over-committing a node.
 
+The guard is a webhook that reviews every pod binding, and it also binds waiting DaemonSet pods itself.
+
 The scheduler assumes a pod on a node some time before it sends the binding. If the guard binds a daemon's pod
 in between, both have used the same room. So for a while after each of its own bindings, the guard checks
 every binding to that node again. No pod is exempt, since the kubelet would reject it.

@@ -1,4 +1,10 @@
-"""Builds the objects that make the guard's decisions, all on one cache."""
+"""Builds the objects that make the guard's decisions, all on one cache.
+
+The guard is the webhook that refuses a pod's binding if it would take room that a DaemonSet's pod needs.
+`holds` says which room is kept free, and `readiness` which new nodes wait for a daemon to be Ready.
+`reviewer` and `preemptions` judge the API server's requests, `binder` plans the guard's own bindings, `marks`
+keeps Karpenter from removing a waiting node, and `starved` counts the nodes where a daemon lost its room.
+"""
 
 from collections.abc import Callable, Collection
 

@@ -1,5 +1,8 @@
 """Decides whether to refuse a preemption that a daemon's pod does not really need.
 
+The guard is the webhook that keeps ("holds") room on a node for a DaemonSet's pod, by refusing the bindings
+of other pods.
+
 The scheduler counts a pod on a node as soon as it chooses that node, before the guard reviews the binding. So
 on a joining node, it sees held room as taken by pods that the guard is about to refuse. A daemon of higher
 priority would then preempt, although it fits. The scheduler's first step is to set a condition on each

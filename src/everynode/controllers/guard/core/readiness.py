@@ -1,4 +1,10 @@
-"""Hold until Ready: keeps workloads off a new node until the daemons that ask for it are Ready there."""
+"""Hold until Ready: keeps workloads off a new node until the daemons that ask for it are Ready there.
+
+A DaemonSet asks with the annotation `everynode.io/hold-until-ready`, as a security agent might. The guard, a
+webhook on pod bindings, then refuses other pods on that node, so no taint is needed. The node is opened
+(released) without the daemon for any `OpenReason`. To mark a node is to annotate it so that Karpenter does
+not remove it as empty meanwhile, which `node_marks.py` does.
+"""
 
 from collections.abc import Sequence
 from enum import StrEnum

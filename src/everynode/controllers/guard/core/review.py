@@ -1,4 +1,10 @@
-"""Decides whether to refuse one binding. `judge` only reads, and `record` then remembers its verdict."""
+"""Decides whether to refuse one binding. `judge` only reads, and `record` then remembers its verdict.
+
+This is the central rule of the guard, the webhook that keeps room on each node for DaemonSet pods. A hold is
+the room kept for one daemon on one node, and a workload (a pod that is not a daemon's) is refused if it would
+take it. A waiver is a reason to admit that pod anyway. The ledger lists the admitted bindings that the watch
+has not shown yet, and only the leading replica has all of them.
+"""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""Counts the nodes that are starved in spite of the guard, by the reason why the guard did not prevent it."""
+"""Counts the nodes that are starved in spite of the guard, by the reason why the guard did not prevent it.
+
+A node is starved if a DaemonSet's pod belongs on it but does not fit beside its other pods. The guard tries
+to prevent that by refusing bindings. A waiver is a reason for which it admitted one anyway, and a bypass is a
+way in which a pod got past it. The totals are exported as `everynode_guard_starved_nodes_total`.
+"""
 
 from collections import Counter
 from enum import StrEnum

@@ -1,4 +1,10 @@
-"""What one guard replica remembers between reviews. Its size is bounded by the cluster's pods and nodes."""
+"""What one guard replica remembers between reviews. Its size is bounded by the cluster's pods and nodes.
+
+A review is the API server's request to admit or refuse one pod binding. The guard refuses a pod to keep room
+free for a DaemonSet's pod, which is called a hold, and this state limits how long holds and delays last. Each
+admitted binding goes into the cache's ledger, where it counts against its node until the watch shows the pod
+bound or gone.
+"""
 
 import math
 from collections.abc import Hashable

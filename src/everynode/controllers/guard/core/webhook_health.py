@@ -1,4 +1,12 @@
-"""Decides whether the guard may bind pods itself. It may only while every other binding is being reviewed."""
+"""Decides whether the guard may bind pods itself. It may only while every other binding is being reviewed.
+
+The guard is a webhook that reviews pod bindings, and that also binds DaemonSet pods. If a review times out,
+the API server lets that binding through, and it could overfill a node together with one of the guard's own.
+
+Two signals rule that out. A probe is a dry-run binding that the leading replica sends to the API server, and
+it has "come back" if its review reached the guard. The heartbeat is a local timer, whose gaps show that the
+process was too stalled to answer. `probe.py` produces both.
+"""
 
 import math
 from dataclasses import dataclass

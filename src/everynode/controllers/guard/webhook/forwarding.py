@@ -1,4 +1,9 @@
-"""Passes a follower's reviews on to the leader, since only the leader's ledger has every admitted binding."""
+"""Passes a follower's reviews on to the leader, since only the leader's ledger has every admitted binding.
+
+A review is an AdmissionReview of a pod binding, and a follower is a replica of the guard that does not hold
+the Lease. The ledger lists the admitted bindings that the watch has not shown yet. Without it, two replicas
+could each admit a pod into the same free room.
+"""
 
 import asyncio
 import math

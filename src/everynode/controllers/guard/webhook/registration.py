@@ -1,5 +1,10 @@
 """Keeps the webhook configuration, and the certificate that this replica serves, in step with each other.
 
+The configuration is the guard's ValidatingWebhookConfiguration, which makes the API server send it an
+AdmissionReview for each pod binding. The token is a random secret in the webhook's URL path, by which the
+guard tells the API server's reviews from anybody else's. A pause is the state in which an operator has
+stopped everynode's other writes.
+
 Like the renewal of Leases, this goes on during a pause. A dry run only reads.
 """
 

@@ -1,4 +1,9 @@
-"""The webhook's HTTP server. Anything that is not a well-formed review gets a quick 4xx."""
+"""The webhook's HTTP server. Anything that is not a well-formed review gets a quick 4xx.
+
+A review is an AdmissionReview. It comes from the API server, or from a follower: a replica of the guard that
+does not lead, and passes its reviews on. The token is a random secret in the webhook's URL path, which
+authenticates the sender. This module only parses and replies, and `routing.py` supplies the answers.
+"""
 
 import asyncio
 import logging
