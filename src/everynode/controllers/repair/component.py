@@ -1,4 +1,10 @@
-"""The repair component: it finds starved nodes, and carries out the repair planner's plans for them."""
+"""The repair component: it finds starved nodes, and carries out the repair planner's plans for them.
+
+A node is starved if a DaemonSet's pod is Pending because other pods have filled that node. Repair cordons it
+until the daemon is bound, and with `--repair=evict` also evicts a few pods ("victims"). The decisions are
+made in `core/planner.py`. A candidate is a node that may need a repair, and a blocked node is one that cannot
+have it now.
+"""
 
 import asyncio
 import logging

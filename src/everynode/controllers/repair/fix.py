@@ -1,4 +1,9 @@
-"""Carries out `everynode fix`: it runs the repair planner for some nodes, until they are repaired."""
+"""Carries out `everynode fix`: it runs the repair planner for some nodes, until they are repaired.
+
+The command makes room on nodes that are too full for a DaemonSet's pod ("starved"), by cordoning each and
+evicting the pods that the user agreed to in a `FixPreview`. It runs in the user's own process with its own
+watches, so nothing need be installed in the cluster.
+"""
 
 import asyncio
 import signal

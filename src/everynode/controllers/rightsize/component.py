@@ -3,6 +3,10 @@
 It runs beside Karpenter, and swaps a NodeClaim that is too small for its daemons for a larger one. It also
 answers *capacity requests*: annotations on starved nodes, with which repair asks for a new node for the pods
 that it must evict.
+
+A node is starved if it is too full for a DaemonSet's pod, and repair is the component that evicts pods from
+it. A claim is "marked" while rightsize keeps `karpenter.sh/do-not-disrupt` on it, so that Karpenter does not
+consolidate it back to the wrong size.
 """
 
 import asyncio

@@ -1,4 +1,9 @@
-"""The `scheduler` component: it runs the scheduling loop and sends its writes, many at a time."""
+"""The `scheduler` component: it runs the scheduling loop and sends its writes, many at a time.
+
+This is everynode's alternative to kube-scheduler. It differs mainly in that it keeps room free on each node
+for the DaemonSet pods that belong there, even before they exist. The decisions are made in `core/`, without
+I/O. A "decision" here is a binding or a preemption, and a "report" tells a pod why it is unschedulable.
+"""
 
 import asyncio
 import logging

@@ -1,5 +1,9 @@
 """Asks the rightsize component for new nodes, so that an evicted pod need not wait for one to boot.
 
+Repair evicts pods from a starved node, which is one too full for a DaemonSet's pod. If those pods fit nowhere
+else, it makes a capacity request, and rightsize answers by creating Karpenter NodeClaims for them, or by
+refusing.
+
 The request and its answer are annotations on the starved node. Repair does not wait for a particular new
 node: it keeps planning, and evicts as soon as the pods have room anywhere.
 """

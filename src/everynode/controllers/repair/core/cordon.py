@@ -1,4 +1,9 @@
-"""The annotation that records a cordon as ours, and the patches that set and remove both together."""
+"""The annotation that records a cordon as ours, and the patches that set and remove both together.
+
+Repair cordons a node that is too full for a DaemonSet's pod, so that the room which comes free goes to that
+pod. The annotation lets any later process finish the repair, and never lift a cordon that an operator set. A
+capacity request is another annotation, with which repair asks for a new node for the pods that it will evict.
+"""
 
 import msgspec
 

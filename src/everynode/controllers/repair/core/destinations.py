@@ -1,4 +1,10 @@
-"""Checks that evicted pods would have somewhere to go: room on another node, or an autoscaler."""
+"""Checks that evicted pods would have somewhere to go: room on another node, or an autoscaler.
+
+Repair evicts pods ("victims") from a starved node, the `source`, to make room for a DaemonSet's pod. It asks
+this module first, so that it leaves no replacement Pending. A move pairs a victim with a node where its
+replacement fits without taking room that is held for that node's own daemons. rightsize is the component that
+can launch a Karpenter node on repair's request.
+"""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from enum import Enum, auto

@@ -1,5 +1,8 @@
 """Detects that someone is draining a node that repair has cordoned, so that the cordon is left in place.
 
+Repair cordons a node to make room for a DaemonSet's pod, and normally uncordons it afterwards. The pods that
+it evicts itself are the `victims` of its `CordonRecord`, and do not count as a drain.
+
 `kubectl drain` writes nothing to a node that is already cordoned, so its evictions are the only sign of it.
 """
 

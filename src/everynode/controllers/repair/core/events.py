@@ -1,4 +1,8 @@
-"""Builds repair's Events. Each is published on the node and on every DaemonSet that the repair is for."""
+"""Builds repair's Events. Each is published on the node and on every DaemonSet that the repair is for.
+
+Repair makes room on a starved node: one that is too full for the pod of a DaemonSet that belongs on it. The
+node is "blocked" while repair cannot do so, for example because none of its pods may be evicted.
+"""
 
 from collections.abc import Collection, Sequence
 

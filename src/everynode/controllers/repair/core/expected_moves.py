@@ -1,4 +1,9 @@
-"""Tracks the room that evicted pods are expected to take, so that two evictions do not count on the same."""
+"""Tracks the room that evicted pods are expected to take, so that two evictions do not count on the same.
+
+Repair evicts pods ("victims") to make room for a DaemonSet's pod, but only if their replacements have
+somewhere to go. A move is a victim together with the node on which its replacement is expected. It is only a
+forecast, since the scheduler makes the real choice.
+"""
 
 from bisect import insort
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,10 @@
-"""Works out what `everynode fix` would do on each node, before anything is changed."""
+"""Works out what `everynode fix` would do on each node, before anything is changed.
+
+`everynode fix` evicts pods from the nodes that are too full for a DaemonSet's pod ("starved"), and shows this
+preview first. A `Hold` describes the room that one daemon's next pod needs on one node. It is in the node's
+`holds` if that room is there and in `unfit` if not, and it is `missing` unless an older pod of the daemon
+still runs there.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

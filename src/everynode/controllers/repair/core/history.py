@@ -1,4 +1,9 @@
-"""Remembers repair's recent evictions and failed repairs, to enforce the limits on both."""
+"""Remembers repair's recent evictions and failed repairs, to enforce the limits on both.
+
+Repair evicts pods ("victims") from a node that is too full for a DaemonSet's pod. The limits are a number of
+evictions per minute and per node, and a wait before a failed repair is tried again. This history is in memory
+only.
+"""
 
 from dataclasses import dataclass
 

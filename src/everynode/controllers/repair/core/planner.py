@@ -1,4 +1,12 @@
-"""Plans each step of a node's repair: cordon it, evict pods if allowed, and uncordon it at the end."""
+"""Plans each step of a node's repair: cordon it, evict pods if allowed, and uncordon it at the end.
+
+A node needs repair if it is starved: a DaemonSet's pod is Pending because other pods have filled it. A `Hold`
+describes the room that such a daemon needs, and victims are the pods chosen for eviction. If they fit on no
+other node, the planner may first ask the rightsize component for a new one, in a capacity request.
+
+The repair component and the command `everynode fix` both use this planner. A repair's progress is stored on
+its node as a `CordonRecord`, whose `fix_id` says which of them owns it.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence

@@ -1,4 +1,10 @@
-"""The limits within which repair works."""
+"""The limits within which repair works.
+
+Repair cordons a node that is too full for a DaemonSet's pod, and can evict pods from it. The command
+`everynode fix` does the same once, on request. Times are in seconds: `after` is how long the pod must have
+been Pending, `timeout` how long a cordon may last, and `retry_after` the wait after a failed repair. `waived`
+lists the protections against eviction that the user has turned off.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""Chooses which of a node's starved daemons to make room for, and which pods to evict for them."""
+"""Chooses which of a node's starved daemons to make room for, and which pods to evict for them.
+
+A daemon is starved if its DaemonSet's pod belongs on the node but does not fit there, and a `Hold` describes
+the room that it needs. Daemons are served by rank: highest priority first, and then the oldest DaemonSet. The
+pods to evict are the victims, and each must have somewhere to go. A DaemonSet is untrusted if its namespace
+is not among those for which the operator lets everynode act.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

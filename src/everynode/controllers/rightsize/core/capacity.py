@@ -1,5 +1,10 @@
 """Answers repair's capacity requests: it launches nodes for the pods that repair is about to evict.
 
+Repair evicts pods from a starved node, which is one too full for a DaemonSet's pod. If they fit nowhere else,
+it lists them in an annotation on that node, the capacity request. This module creates Karpenter NodeClaims
+for them, of the types that the solver (everynode's bin packer) chooses. It also "marks" nodes with
+`karpenter.sh/do-not-disrupt`, so that Karpenter does not consolidate them in the middle of a repair.
+
 A round has three steps, so that the solver can run on another thread: `start_round` checks the requests and
 takes a snapshot, `CapacityRound.solve` solves that, and `finish_round` returns the writes. Repair evicts when
 it sees room for the pods, so the answer only tells it whether to wait.

@@ -1,4 +1,9 @@
-"""rightsize's view of Karpenter's NodePools, NodeClaims and nodes."""
+"""rightsize's view of Karpenter's NodePools, NodeClaims and nodes.
+
+rightsize runs beside Karpenter, and replaces a NodeClaim ("claim") that is too small for its DaemonSet pods.
+The catalog is everynode's table of instance types. A workload is a pod that is neither a daemon's nor static,
+and a capacity request is an annotation with which the repair component asks for a new node.
+"""
 
 from functools import reduce
 

@@ -3,6 +3,11 @@
 Each attempt is first written to the pool's launch log, with the pool's resourceVersion as a precondition. So
 neither a crash, nor a stale cache, nor a former leader can exceed the cap. A claim's name is derived from
 what it is for, so a second attempt cannot add a second claim.
+
+rightsize creates a claim to replace one that is too small for its DaemonSet pods, or to take pods that repair
+will evict. The launch log is an annotation on the NodePool, and the cap is `--rightsize-max-launches` an
+hour. Each claim is "marked": it has `karpenter.sh/do-not-disrupt`, and an annotation that says what it is
+for.
 """
 
 from collections.abc import Iterable, Sequence

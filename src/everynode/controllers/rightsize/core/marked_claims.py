@@ -1,5 +1,11 @@
 """Decides when to remove the mark from a NodeClaim, and deletes the claims that it replaces.
 
+The mark is rightsize's annotation together with `karpenter.sh/do-not-disrupt`. It keeps Karpenter, which can
+underestimate DaemonSet pods, from consolidating a node onto one that is too small. Its purpose says why it
+was set: the claim replaces an undersized one (`SWAP`), was launched for pods that repair will evict
+(`CAPACITY`), awaits such a repair (`REPAIR`), or was about to be consolidated (`KEEP`). `smaller_node_holds`
+is how much the smaller node would have left for workloads.
+
 Every step is worked out from the mark and the cache, so a new leader carries on where the last one stopped.
 """
 

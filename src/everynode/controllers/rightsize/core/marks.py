@@ -1,4 +1,10 @@
-"""Builds the patches that set and remove rightsize's annotations."""
+"""Builds the patches that set and remove rightsize's annotations.
+
+rightsize corrects nodes that Karpenter sizes too small for their DaemonSet pods. Its "mark" on a NodeClaim or
+node is `karpenter.sh/do-not-disrupt`, which keeps Karpenter from undoing that, and an annotation of its own.
+That one records the purpose, the claims that this one replaces, and how much a smaller node would have left
+for workloads (`smaller_node_holds`).
+"""
 
 from everynode.cache.store import Store
 from everynode.model.karpenter import NODE_CLAIM, NODE_POOL, NodeClaim

@@ -3,6 +3,9 @@
 Karpenter sizes a DaemonSet by its newest pod, which it looks for once a minute. Without a pod it uses the
 template, and so misses what admission adds. It leaves out a DaemonSet that selects a label which the NodePool
 does not set, and all static pods.
+
+rightsize uses this to tell whether a new NodeClaim will be too small. A late label is one that a pool's nodes
+get only some time after they join.
 """
 
 from functools import reduce

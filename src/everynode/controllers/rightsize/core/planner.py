@@ -1,4 +1,10 @@
-"""Connects rightsize's planners, and passes each NodeClaim to the one that is responsible for it."""
+"""Connects rightsize's planners, and passes each NodeClaim to the one that is responsible for it.
+
+rightsize runs beside Karpenter, which can launch nodes that are too small for their DaemonSet pods.
+`SwapPlanner` replaces such a claim with a larger one, and "marks" that with `karpenter.sh/do-not-disrupt`.
+`MarkedClaims` looks after it from then on. `CapacityPlanner` launches nodes for pods that the repair
+component is about to evict, and `LaunchLog` caps each pool's launches.
+"""
 
 from collections.abc import Sequence
 

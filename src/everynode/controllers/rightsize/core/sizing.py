@@ -1,4 +1,9 @@
-"""Compares the instance types of a NodeClaim with what its pods and all their daemons need."""
+"""Compares the instance types of a NodeClaim with what its pods and all their daemons need.
+
+rightsize uses the result to replace a claim that Karpenter has sized too small. A miscount is a DaemonSet
+whose pod needs more than Karpenter counted for it. A daemon's release is its current revision, which is "bad"
+if it is failing or its requests look mistyped. No larger node is bought for such a release.
+"""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,10 @@
-"""Binds a pod to its chosen node: assume the pod, bind its WaitForFirstConsumer claims, send the Binding."""
+"""Binds a pod to its chosen node: assume the pod, bind its WaitForFirstConsumer claims, send the Binding.
+
+This is the binding cycle of everynode's scheduler, which starts once `cycle.py` has chosen a node. An assumed
+pod is entered in the cache's ledger, so that it counts against its node before the watch shows it there. A
+`Provision` pairs a claim with the existing volume chosen for it, or with None if one must be provisioned.
+Nothing is sent from here: the writes are returned as a `Task`.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence

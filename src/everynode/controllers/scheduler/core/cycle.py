@@ -6,6 +6,10 @@ wakes its groups at once. A shared trigger is a `ClusterEvent`, and wakes its gr
 
 The pause is a back-off for all groups together. Each failed attempt extends it by about ten times the
 attempt's estimated CPU time, so that unschedulable pods cannot keep the scheduler busy.
+
+Unlike kube-scheduler, this loop treats the room that a missing DaemonSet pod needs as taken ("held"). It also
+follows launch plans: annotations on NodeClaims in which everynode's provisioner says which pods each new node
+is for. `slots` tracks those.
 """
 
 import math

@@ -2,6 +2,10 @@
 
 The filters' fast paths rule out most nodes at once. The chosen node is then checked with the filters
 themselves, and against the room that is held for daemons.
+
+A fast path is a filter's NumPy version, which works on arrays with one row per node. A hold is room that is
+kept free on a node for a DaemonSet's pod that is not bound yet. A plan is the provisioner's record of which
+pods it launched a node for, and a slot is a place in that plan that no pod has filled.
 """
 
 from collections import Counter

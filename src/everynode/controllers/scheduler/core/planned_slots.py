@@ -1,5 +1,11 @@
 """Tracks which pods the provisioner planned for which nodes, so that the scheduler can follow its packing.
 
+The provisioner launches nodes that fit a set of pods tightly, and a scheduler that spread those pods
+differently would leave some without room. So it annotates each new NodeClaim with the pods that it is for
+(the launch plan), and each NodeClaim that it removes with where its pods should go (the planned moves). Both
+name pods by fingerprint, a hash of what a pod needs from a node, since a controller may replace a pod with an
+equal one.
+
 A slot is a place on a node for one pod of a given fingerprint. Slots come from a new NodeClaim's launch plan,
 and from the planned moves of a NodeClaim that is being removed. A slot is open until such a pod is there.
 """

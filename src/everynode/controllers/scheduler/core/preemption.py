@@ -1,4 +1,10 @@
-"""Chooses the victims for a pod that fits on no node. Daemons are preempted only as a last resort."""
+"""Chooses the victims for a pod that fits on no node. Daemons are preempted only as a last resort.
+
+This is the search behind preemption in everynode's scheduler, and `preemptor.py` carries out its result. A
+daemon is a DaemonSet's pod, and a workload is an ordinary pod. A hold is room that is kept free on a node for
+a daemon that is not bound yet, which only a pod that outranks the daemon (has a higher priority) may take. A
+candidate is one node together with its victims.
+"""
 
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence

@@ -2,6 +2,10 @@
 
 When one pod of a group cannot be scheduled, neither can the others, so the whole group is marked
 unschedulable after a single attempt. It returns to the active queue when one of its triggers fires.
+
+A trigger is a change that could make the group schedulable, such as a change to one node or to any node, and
+`cycle.py` defines them. A daemon is a DaemonSet's pod, and a workload is any other. A fingerprint is the hash
+of a pod's needs by which the provisioner's plans refer to it.
 """
 
 import heapq

@@ -2,6 +2,9 @@
 
 A pod gets its first reason at once. If only the message changes after that, it is rewritten at growing
 intervals, so that a busy cluster does not cause a write for each pending pod on every change.
+
+The scheduling queue keeps equivalent pods in a group, which fails as one and has one message. A group has
+`triggers`, the changes that it waits for, only while it is unschedulable.
 """
 
 from collections import OrderedDict

@@ -1,6 +1,11 @@
 """Translates changes in the cache into work for the scheduling loop.
 
 The cost of handling a change does not depend on the size of the cluster.
+
+The loop, in `cycle.py`, sets unschedulable pods aside until something changes that could help them. Each
+change is passed to it as a trigger, which names one node or volume claim, and as a broader `ClusterEvent`. A
+node's room is what is free on it after its pods and its missing DaemonSet pods are counted, and its occupants
+are its bound and assumed pods.
 """
 
 from collections import Counter

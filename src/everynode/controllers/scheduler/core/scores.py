@@ -1,4 +1,8 @@
-"""Scores the nodes that a pod fits on. Each score is between 0 and 1, and has kube-scheduler's weight."""
+"""Scores the nodes that a pod fits on. Each score is between 0 and 1, and has kube-scheduler's weight.
+
+All nodes are scored at once with NumPy. `NodeArrays` has one row per node, `rows` and `at` select some of
+them, and `unheld` is what is free on a node after the room kept for its missing DaemonSet pods.
+"""
 
 import math
 from collections.abc import Callable

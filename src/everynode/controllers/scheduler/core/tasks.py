@@ -1,4 +1,8 @@
-"""Tasks and timers, which every part of the scheduler uses."""
+"""Tasks and timers, which every part of the scheduler uses.
+
+The scheduler's core does no I/O and never sleeps. It returns its API writes as a `Task`, which `component.py`
+sends, and registers whatever must happen later with `Timers`.
+"""
 
 import heapq
 import itertools
