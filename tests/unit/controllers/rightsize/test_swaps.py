@@ -268,8 +268,8 @@ def test_the_cap_outlasts_a_restart_and_the_claims_and_ends_after_an_hour():
     assert "Rightsized" in events(scene.step("second"))
 
 
-@pytest.mark.parametrize(("reason", "stopped"), [("Underutilized", True), ("Drifted", False)])
-def test_a_consolidation_to_a_size_that_cannot_work_is_stopped(reason, stopped):
+def replacing(reason):
+    """Return a scene in which Karpenter has begun to replace the node `old` with the claim `small`."""
     scene = Scene(pool(LATE), NETWORK, waiting(), claim("old", types=["m.32"]))
     scene.boot("old")
     scene.bind("large", "old")
@@ -278,7 +278,25 @@ def test_a_consolidation_to_a_size_that_cannot_work_is_stopped(reason, stopped):
     scene.edit("NodeClaim", "old", {"status": {"conditions": conditions}})
     scene.edit("Node", "old", {"spec": {"taints": [objects.taint(f"{DISRUPTED}:NoSchedule")]}})
     scene.put(claim(pods=1, types=["m.16"], created=scene.now))
+    return scene
+
+
+@pytest.mark.parametrize(("reason", "stopped"), [("Underutilized", True), ("Drifted", False)])
+def test_a_consolidation_to_a_size_that_cannot_work_is_stopped(reason, stopped):
+    scene = replacing(reason)
     scene.step("small")
     scene.step("old")
     assert (DO_NOT_DISRUPT in scene.annotations("Node", "old")) is stopped
     assert scene.names("NodeClaim") == (["old"] if stopped else ["old", "small"])
+
+
+@pytest.mark.parametrize(
+    ("after", "cpu", "deleted"), [(1, "15", True), (1, "15100m", False), (6, "15", False)]
+)
+def test_a_second_claim_for_a_stopped_consolidation_is_deleted_and_not_swapped(after, cpu, deleted):
+    scene = replacing("Underutilized")
+    scene.step("small")
+    scene.now += after
+    scene.put(claim("again", cpu, pods=1, created=scene.now))
+    scene.step("again")
+    assert (scene.names("NodeClaim") == ["old"]) is deleted

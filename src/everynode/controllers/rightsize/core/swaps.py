@@ -49,6 +49,8 @@ class SwapPlanner:
         self._leaving = self._cluster.index(NODE, lambda node: is_being_removed(node) or None)
         self._reported: set[str] = set()
         """The claims that have had their `RightsizeBlocked` Event."""
+        self._stopped: dict[str, NodeClaim] = {}
+        """By pool, the replacement of the last consolidation that was stopped."""
         self._cluster.subscribe(NODE_CLAIM, self._on_claim)
 
     def plan(self, claim: NodeClaim, now: Instant) -> Plan:
@@ -56,6 +58,10 @@ class SwapPlanner:
         pool = self._fleet.pools.get(claim.pool)
         if pool is None or not self._may_swap(claim, pool, now):
             return Plan()
+        if self._repeats_stopped_replacement(claim):
+            why = "Karpenter launched it for a consolidation that has been stopped"
+            event = EventSpec(NODE_CLAIM, claim, "RightsizeRemoved", f"Deleted NodeClaim {claim.name}: {why}")
+            return Plan([[Delete(NODE_CLAIM, claim, unchanged=True, why=why, events=(event,))]])
         if not self._miscounts.possible(pool, claim.created):
             return Plan()
         wait = Plan(wake_at=now + RECHECK_AFTER)
@@ -88,6 +94,7 @@ class SwapPlanner:
                 if types and _meets_min_values(claim, types):
                     return self._swap(claim, pool, small, types, now, delete_first=without is not None)
         if consolidated := self._consolidated_by(claim):
+            self._stopped[pool.name] = claim
             return self._stop_consolidation(claim, small, consolidated)
         why = objection or self._why_no_type(claim, pool, bool(listed), enough)
         return self._blocked(claim, f"{_too_small(claim, small)}, but {why}", now, small)
@@ -166,6 +173,19 @@ class SwapPlanner:
             if consolidated is not None and abs(replacement.created - consolidated) <= _SAME_COMMAND:
                 nodes.append(node)
         return nodes
+
+    def _repeats_stopped_replacement(self, claim: NodeClaim) -> bool:
+        """Return whether the claim is for the same pods as a replacement that was deleted a moment ago.
+
+        Until Karpenter notices that deletion, it launches again for the pods on the nodes that it tainted.
+        """
+        stopped = self._stopped.get(claim.pool)
+        return (
+            stopped is not None
+            and claim.uid != stopped.uid
+            and claim.requests == stopped.requests
+            and 0 <= claim.created - stopped.created <= _SAME_COMMAND
+        )
 
     def _stop_consolidation(self, replacement: NodeClaim, small: TypeFit, nodes: Sequence[Node]) -> Plan:
         """Mark the nodes and delete their replacement, upon which Karpenter abandons the consolidation."""
