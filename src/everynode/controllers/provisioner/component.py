@@ -1,4 +1,10 @@
-"""The provisioner component: it connects the provisioner's loops, and refuses to run beside Karpenter."""
+"""The provisioner component: it connects the provisioner's loops, and refuses to run beside Karpenter.
+
+The provisioner does Karpenter's job with Karpenter's own NodePools and NodeClaims: it launches nodes for
+pending pods, and sizes them to hold their DaemonSet pods too. Disruption is the removal or replacement of
+working nodes. The catalog is its table of instance types, and a pass is one round of planning for the whole
+cluster.
+"""
 
 import asyncio
 from collections.abc import Sequence

@@ -1,4 +1,10 @@
-"""The loop that runs disruption passes, and carries out their writes."""
+"""The loop that runs disruption passes, and carries out their writes.
+
+Disruption is the provisioner's removal or replacement of nodes that are, for example, empty, drifted or
+under-used. A pass plans that once for the whole cluster. As in Karpenter, a command is one decision to remove
+some nodes and launch their replacements. The search for nodes to consolidate is slow, and so runs between two
+passes.
+"""
 
 import asyncio
 import logging

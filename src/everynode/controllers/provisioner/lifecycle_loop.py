@@ -1,4 +1,9 @@
-"""The loop that carries out each NodeClaim's lifecycle. It makes every call to the launcher."""
+"""The loop that carries out each NodeClaim's lifecycle. It makes every call to the launcher.
+
+The launcher is the provisioner's cloud provider, EC2 or simulated, which starts and terminates machines.
+`core/lifecycle.py` decides each claim's next step, from launch to drain and termination. This loop also
+terminates leaked machines, and acts on EC2's interruption notices.
+"""
 
 import asyncio
 import logging

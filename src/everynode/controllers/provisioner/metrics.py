@@ -1,4 +1,9 @@
-"""The provisioner's metrics."""
+"""The provisioner's metrics.
+
+The provisioner launches and removes nodes in place of Karpenter, and its launcher is the part that calls the
+cloud. A command is one decision to remove ("disrupt") some nodes. A pod is "capped" while launches for it are
+in back-off, because earlier ones did not get it scheduled.
+"""
 
 import collections
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,9 @@
-"""Runs the passes of the provisioning and disruption loops: the planning on a thread, and then the writes."""
+"""Runs the passes of the provisioning and disruption loops: the planning on a thread, and then the writes.
+
+A pass is one round of planning for the whole cluster, in which the provisioner decides which nodes to launch
+(provisioning) or to remove (disruption). It can take seconds, and would otherwise block the event loop that
+the other components share.
+"""
 
 import asyncio
 import threading

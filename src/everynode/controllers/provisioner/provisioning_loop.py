@@ -1,4 +1,9 @@
-"""The loop that waits for a batch of pending pods, runs the solver on it, and creates the NodeClaims."""
+"""The loop that waits for a batch of pending pods, runs the solver on it, and creates the NodeClaims.
+
+A batch closes once the pending pods have stopped changing for `--batch-idle`, or after `--batch-max`. The
+solver is the bin packer that chooses the nodes to launch, and one such round is a pass. `lifecycle_loop.py`
+then launches a machine for each NodeClaim.
+"""
 
 import asyncio
 import logging

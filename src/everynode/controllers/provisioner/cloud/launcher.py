@@ -1,4 +1,9 @@
-"""The interface of a launcher, which starts and terminates machines."""
+"""The interface of a launcher, which starts and terminates machines.
+
+A launcher is to everynode's provisioner what a cloud provider is to Karpenter: it gets a machine for each
+NodeClaim. A claim's "choices" are the label sets that its node may have, one for each acceptable instance
+type and zone. There is a launcher for EC2 and a simulated one.
+"""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol

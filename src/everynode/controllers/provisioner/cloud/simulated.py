@@ -1,5 +1,8 @@
 """A launcher whose machines are only Node objects. Annotations on the NodePool make it slow or faulty.
 
+A launcher is the part of the provisioner that starts a machine for each NodeClaim. This one lets the
+provisioner run without a cloud, as in the sandbox and in tests.
+
 Its only state is the NodeClaims and Nodes, so a machine goes on booting when everynode restarts.
 """
 

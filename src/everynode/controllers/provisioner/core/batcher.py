@@ -1,4 +1,9 @@
-"""Decides when to run the next provisioning pass, so that pods that arrive together are packed together."""
+"""Decides when to run the next provisioning pass, so that pods that arrive together are packed together.
+
+A pass is one run of the solver, which chooses the nodes to launch for all pending pods. A trigger is any
+change that could alter that choice, such as a new unschedulable pod. The two durations are `--batch-idle` and
+`--batch-max`.
+"""
 
 from everynode.model.times import Instant
 from everynode.reconcile.actions import earliest

@@ -1,4 +1,10 @@
-"""Builds the NodeClaim for a launch that the solver has planned."""
+"""Builds the NodeClaim for a launch that the solver has planned.
+
+The solver is the provisioner's bin packer. Each `Launch` in its result is one new node: an offering (an
+instance type, zone and capacity type of one NodePool), some alternatives, and the pods that it is for. The
+claim's `LaunchPlan` annotation counts those pods by fingerprint, a hash of what a pod needs from a node. If
+the node replaces others, `command` is the ID of that disruption.
+"""
 
 from collections import Counter
 

@@ -1,4 +1,10 @@
-"""The provisioner's indexes of NodePools, NodeClaims, nodes and pending pods."""
+"""The provisioner's indexes of NodePools, NodeClaims, nodes and pending pods.
+
+The provisioner launches and removes nodes in place of Karpenter, and all of its planners read the cluster
+through this module. A claim is `ours` if everynode created it. A disruption command is a stored decision to
+remove some nodes. A workload is a pod that is neither a DaemonSet's nor static, and the ledger lists the pods
+whose bindings the watch has not shown yet.
+"""
 
 from collections.abc import Collection
 

@@ -1,4 +1,9 @@
-"""Drains a node before its machine is terminated: load balancers, pods in order, and then volumes."""
+"""Drains a node before its machine is terminated: load balancers, pods in order, and then volumes.
+
+The provisioner starts a drain whenever one of its NodeClaims is deleted, and `lifecycle.py` asks this module
+for each step. A daemon is a DaemonSet's pod, and a pod is "protected" if it has
+`karpenter.sh/do-not-disrupt`.
+"""
 
 import math
 from collections.abc import Sequence

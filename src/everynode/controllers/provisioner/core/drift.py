@@ -1,4 +1,8 @@
-"""Decides whether a NodeClaim still matches its NodePool."""
+"""Decides whether a NodeClaim still matches its NodePool.
+
+As in Karpenter, a node has drifted if its pool has since been edited so that it would launch a different one,
+and the provisioner then replaces it. To tell, each claim stores a hash of its pool as it was at the launch.
+"""
 
 from typing import NamedTuple
 

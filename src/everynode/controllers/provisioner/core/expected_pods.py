@@ -2,6 +2,10 @@
 
 The stock controller creates 20 pods a second, so a large scale-up spans several batches. If each batch were
 packed alone, each would end in small nodes, and pods that fit well together would often be in different ones.
+
+The provisioner therefore adds stand-ins for these "expected" pods to the batch of pending pods for which it
+chooses new nodes. "Stock" means as shipped with Kubernetes, and a fingerprint is a hash of what a pod needs
+from a node.
 """
 
 from collections.abc import Collection, Iterator

@@ -1,4 +1,9 @@
-"""Backs off launches for pods that stay Pending after several nodes were launched for them."""
+"""Backs off launches for pods that stay Pending after several nodes were launched for them.
+
+Otherwise a pod that the provisioner misjudges would make it launch nodes without end. Attempts are counted by
+fingerprint, a hash of what a pod needs from a node, so that equal pods share one count. They are stored in an
+annotation on the NodePool, and so survive a restart.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 

@@ -1,4 +1,10 @@
-"""Plans each step of a NodeClaim's life: launch, register, initialize, and at the end drain and terminate."""
+"""Plans each step of a NodeClaim's life: launch, register, initialize, and at the end drain and terminate.
+
+The stages are Karpenter's, and are stored as conditions on the claim. The launcher is the provisioner's cloud
+provider, which `lifecycle_loop.py` calls when this module asks for it. A claim's "choices" are the label sets
+that its node may have, one for each acceptable instance type and zone, and the catalog is the table of those
+types.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

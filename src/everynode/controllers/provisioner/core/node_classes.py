@@ -1,4 +1,10 @@
-"""Applies a pool's EC2NodeClass to planning: the size of its nodes, their zones, and their drift."""
+"""Applies a pool's EC2NodeClass to planning: the size of its nodes, their zones, and their drift.
+
+An EC2NodeClass is Karpenter's description of how to launch an instance, and its status lists the subnets,
+security groups and images that it selects. The catalog is the provisioner's table of instance types, which
+this module narrows and resizes for each class. A node has drifted, and is replaced, once it no longer matches
+its class.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

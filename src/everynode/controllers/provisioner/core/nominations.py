@@ -1,6 +1,9 @@
 """Matches pods to the nodes that a launch or a disruption planned for them, so that none gets two launches.
 
-Each claim stores how many pods of each fingerprint it is for, so this survives a restart.
+A pod stays Pending while its new node boots, and the provisioner must not launch for it again. So each
+NodeClaim stores how many pods of each fingerprint (a hash of what a pod needs from a node) it is for, which
+survives a restart. A disruption command, which is a decision to remove nodes, stores the same for the pods
+that it moves. These nominations are the provisioner's own, and unrelated to a pod's `nominatedNodeName`.
 """
 
 from collections import Counter, defaultdict

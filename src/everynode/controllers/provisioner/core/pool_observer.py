@@ -1,6 +1,10 @@
 """Observes a NodePool's real nodes for what the catalog cannot say: allocatable, late labels, static pods.
 
 The observations are stored in an annotation on the pool, so they outlive the nodes.
+
+The catalog is the provisioner's table of instance types, and the solver chooses new nodes from it. A late
+label is one that a node gets some time after it joins. A DaemonSet that selects on it needs room on the node,
+although the NodePool does not show that.
 """
 
 from collections import defaultdict

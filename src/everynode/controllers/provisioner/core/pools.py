@@ -1,4 +1,10 @@
-"""Keeps a NodePool's observations and status up to date."""
+"""Keeps a NodePool's observations and status up to date.
+
+The observations are what the provisioner has learnt from the pool's real nodes, such as their true
+allocatable, and are kept in an annotation (see `pool_observer.py`). The status has the pool's usage, whether
+it can launch, and which of its fields everynode ignores. The hash is the one by which `drift.py` notices that
+a pool was edited.
+"""
 
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.controllers.provisioner.core.conditions import HONOURED, fields_condition, merge_conditions

@@ -1,4 +1,10 @@
-"""Plans one provisioning pass: it builds the solver's input, and turns the solution into NodeClaims."""
+"""Plans one provisioning pass: it builds the solver's input, and turns the solution into NodeClaims.
+
+A pass is one round of choosing new nodes for all the pods that need one, and the solver is the bin packer
+that chooses. Pods are matched by fingerprint, a hash of what they need from a node. A pod is "nominated" if a
+node is already planned for it, and "capped" if launches for it are in back-off because earlier ones did not
+help. A disruption command is a decision to remove some nodes, and launches its own replacements.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

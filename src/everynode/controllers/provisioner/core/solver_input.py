@@ -1,4 +1,9 @@
-"""Builds the solver's input. Launches and disruptions share it, so that neither undoes the other."""
+"""Builds the solver's input. Launches and disruptions share it, so that neither undoes the other.
+
+The solver is the provisioner's bin packer: given a `Snapshot` of pods, nodes and NodePools, it places the
+pods and chooses new nodes. A disruption command is a decision to remove some nodes, whose pods then need room
+too. Nominations say which pods already have a node planned for them, and the launcher is the cloud provider.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple

@@ -1,4 +1,8 @@
-"""Remembers the offerings for which the cloud had no capacity, so that they are skipped for a while."""
+"""Remembers the offerings for which the cloud had no capacity, so that they are skipped for a while.
+
+An offering is an instance type in one zone with one capacity type, such as spot. The provisioner leaves these
+out both when it chooses new nodes and when it launches them.
+"""
 
 from collections import deque
 

@@ -1,4 +1,8 @@
-"""The node labels that stand for something that the launchers cannot provide, and that no node may get."""
+"""The node labels that stand for something that the launchers cannot provide, and that no node may get.
+
+A launcher is the provisioner's cloud provider. It cannot use capacity reservations, nor dedicated tenancy or
+placement groups from an EC2NodeClass. A node with such a label would attract pods that rely on what it lacks.
+"""
 
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.model.ec2_sizing import KARPENTER_AWS, TENANCY

@@ -1,4 +1,8 @@
-"""Decides whether a NodeClaim may be launched in another zone than the one that the solver chose."""
+"""Decides whether a NodeClaim may be launched in another zone than the one that the solver chose.
+
+The solver, which chooses the provisioner's new nodes, plans each for one zone. If that zone has no capacity,
+another will do as well, provided that no pod, DaemonSet or price depends on the zone.
+"""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,10 @@
-"""Launches from an EC2NodeClass with one CreateFleet call, across a claim's instance types and zones."""
+"""Launches from an EC2NodeClass with one CreateFleet call, across a claim's instance types and zones.
+
+The provisioner passes in a NodeClaim and its "choices": one set of node labels for each acceptable instance
+type and zone, best first. Those that EC2 can be asked for are the candidates, and become the fleet's
+overrides. Each choice that cannot be had is reported through `on_no_capacity`, so that the provisioner avoids
+it for a while.
+"""
 
 import time
 from collections import OrderedDict

@@ -1,4 +1,10 @@
-"""Records when workloads last came to or left each node, which the API does not store."""
+"""Records when workloads last came to or left each node, which the API does not store.
+
+The provisioner removes an empty or under-used node only after it has been quiet for `consolidateAfter`, and
+these records tell it since when. They also cover recent drains, so that a pod which replaces an evicted one
+(its "successor") can be recognised by its fingerprint, a hash of what it needs from a node. A command is one
+decision to remove nodes, and a pass is one round of planning such commands.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from math import inf

@@ -1,4 +1,10 @@
-"""Finds the nodes that have a reason to be removed, and what forbids removing one."""
+"""Finds the nodes that have a reason to be removed, and what forbids removing one.
+
+This is the first step of the provisioner's disruption, and `selection.py` then turns such candidates into a
+command: one decision to remove nodes and launch their replacements. Besides Karpenter's reasons, a node can
+be too small, which means that a DaemonSet's pod is "starved" (does not fit) on it. A `Hold` describes the
+room that such a pod needs, and a workload is a pod that is neither a DaemonSet's nor static.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, reduce

@@ -1,4 +1,10 @@
-"""The writes that store a disruption command and launch its replacements, and those that cancel it."""
+"""The writes that store a disruption command and launch its replacements, and those that cancel it.
+
+As in Karpenter, a command is one decision to remove some nodes and launch their replacements, if any. It is
+stored in an annotation on each NodeClaim that it removes, so that it survives a restart. Its "moves", stored
+beside it, say where the evicted pods should go. `selection.py` makes the proposals, and `progress.py` carries
+stored commands on.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""The inputs that the steps of one disruption pass share: cluster state, budgets and the solver's result."""
+"""The inputs that the steps of one disruption pass share: cluster state, budgets and the solver's result.
+
+A pass is one round in which the provisioner decides which nodes to remove or replace, and each such decision
+is a command. The budgets are the NodePools' disruption budgets. The solver is the bin packer that places pods
+on existing and new nodes.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""Keeps a node that has received moved pods from being consolidated, so that they do not move twice."""
+"""Keeps a node that has received moved pods from being consolidated, so that they do not move twice.
+
+Consolidation is the provisioner's removal of under-used nodes, whose pods are evicted and so "moved". The
+cool-down is an annotation on the receiving node's NodeClaim, and lasts an hour unless the node loses pods. A
+moved pod is recognised by its fingerprint, a hash of what it needs from a node, and a candidate is a node
+that the provisioner could remove.
+"""
 
 from collections.abc import Sequence
 

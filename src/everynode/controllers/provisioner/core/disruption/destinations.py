@@ -1,4 +1,9 @@
-"""Decides whether a node is ready to receive moved pods: it is initialized, and its daemons are Ready."""
+"""Decides whether a node is ready to receive moved pods: it is initialized, and its daemons are Ready.
+
+Before the provisioner drains a node, it waits until the nodes that are to take its pods pass this check.
+Otherwise those pods could start where a DaemonSet that they rely on, such as a log agent, is not running yet.
+A pass is one round of planning such removals.
+"""
 
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
 from everynode.model.nodes import Node

@@ -1,4 +1,9 @@
-"""Advances each stored disruption command: taint the nodes, wait, recheck, and then drain or cancel."""
+"""Advances each stored disruption command: taint the nodes, wait, recheck, and then drain or cancel.
+
+A command is the provisioner's decision to remove some nodes (its "members") and launch their replacements,
+and `commands.py` has stored it on their NodeClaims. The drain starts only once the replacements are ready,
+the NodePools' budgets allow it, and the solver (the bin packer) still finds room for every pod.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

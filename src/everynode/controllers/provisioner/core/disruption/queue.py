@@ -1,4 +1,10 @@
-"""Plans disruption passes, and keeps the state that carries over from one pass to the next."""
+"""Plans disruption passes, and keeps the state that carries over from one pass to the next.
+
+Disruption is the provisioner's removal or replacement of working nodes. A pass is one round of planning that
+for the whole cluster, and a command is one decision to remove some nodes and launch their replacements. A
+cool-down keeps a node that has just received evicted pods from being consolidated. The package's docstring
+lists the steps.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

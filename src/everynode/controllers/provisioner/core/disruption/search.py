@@ -2,6 +2,10 @@
 
 It takes seconds, so it runs between two disruption passes, where it does not delay launches.
 One pass prepares the search's input. The next pass turns the moves that are still valid into commands.
+
+A pass is one round in which the provisioner plans node removals. A move is one way to save money: some nodes
+to remove, any to launch in their place, and where their pods go. It becomes a command once it is stored on
+the NodeClaims to be carried out.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""Chooses which candidates to remove next, by simulating their removal within the budgets."""
+"""Chooses which candidates to remove next, by simulating their removal within the budgets.
+
+A candidate is a node that the provisioner could remove, and the budgets are its NodePool's disruption
+budgets. The result is a `Proposal`, which `commands.py` stores as a command: one decision to remove nodes and
+launch their replacements. Under-used nodes are chosen by a slower search between two passes (rounds of
+planning), whose results are called moves.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
