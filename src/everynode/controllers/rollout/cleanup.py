@@ -1,4 +1,10 @@
-"""Hands every DaemonSet back to the stock controller, for `everynode cleanup`."""
+"""Hands every DaemonSet back to the stock controller, for `everynode cleanup`.
+
+During staged rollouts, everynode replaces a DaemonSet's pods itself, a group of nodes at a time. A
+ValidatingAdmissionPolicy "holds back" Kubernetes' own DaemonSet controller by denying its deletions, for the
+DaemonSets that a ConfigMap lists. That policy outlives everynode, so the list must be emptied on
+uninstalling.
+"""
 
 import asyncio
 from contextlib import suppress

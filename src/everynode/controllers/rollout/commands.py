@@ -1,4 +1,10 @@
-"""Carries out `everynode rollout status`, `pause`, `resume`, `promote` and `undo` on a live cluster."""
+"""Carries out `everynode rollout status`, `pause`, `resume`, `promote` and `undo` on a live cluster.
+
+A staged rollout updates a DaemonSet in waves of nodes, and halts itself if the new revision does harm.
+`promote` skips the rest of the present wave's checks, and `undo` restores the last good revision, which the
+rollout started from. These commands change only the DaemonSet, mostly its annotations, and the `rollout`
+component in the cluster acts on that.
+"""
 
 import asyncio
 import math

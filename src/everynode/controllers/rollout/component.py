@@ -1,4 +1,10 @@
-"""The `rollout` component, which updates the DaemonSets that opt in one wave at a time."""
+"""The `rollout` component, which updates the DaemonSets that opt in one wave at a time.
+
+A wave is a group of nodes, which must stay healthy for a while before the next is updated, and the rollout
+halts if they do not. The component updates a node by deleting its old pod. So that Kubernetes' own ("stock")
+DaemonSet controller does not do so first, a ValidatingAdmissionPolicy denies its deletions, and `PolicyGate`
+maintains that policy.
+"""
 
 from collections.abc import Iterator
 

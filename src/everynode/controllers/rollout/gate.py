@@ -1,4 +1,10 @@
-"""Keeps the admission policy's list of DaemonSets up to date, and checks that the policy is enforced."""
+"""Keeps the admission policy's list of DaemonSets up to date, and checks that the policy is enforced.
+
+In a staged rollout, everynode replaces a DaemonSet's pods itself, a group of nodes at a time. The
+ValidatingAdmissionPolicy in `core/policy.py` keeps Kubernetes' own ("stock") DaemonSet controller from
+deleting them first, for the DaemonSets that a ConfigMap lists. If that does not work, the DaemonSet gets a
+condition that says why. A term is one unbroken period as the leader.
+"""
 
 import asyncio
 import logging

@@ -1,4 +1,10 @@
-"""Keeps what one DaemonSet needs on each node, with running totals, so a pass visits only changed nodes."""
+"""Keeps what one DaemonSet needs on each node, with running totals, so a pass visits only changed nodes.
+
+This is part of everynode's own DaemonSet controller, in which a pass is one reconcile of a DaemonSet. A
+node's `NodeNeeds` say which pods to create, delete or orphan there, and `pod_diff.py` picks from them.
+`Staging` restricts them if the DaemonSet's updates are left to the `rollout` component, which works through a
+batch of nodes at a time.
+"""
 
 import heapq
 from collections import Counter

@@ -1,4 +1,10 @@
-"""Plans the pod, ControllerRevision and status writes of a DaemonSet."""
+"""Plans the pod, ControllerRevision and status writes of a DaemonSet.
+
+This is the core of everynode's replacement for Kubernetes' own ("stock") DaemonSet controller. It does no
+I/O: each pass, or reconcile, returns a `Plan`, whose steps are sent in order. As in the stock controller,
+expectations record the writes that the watch has not shown yet. Each has a "slot", a label for what it
+concerns, and nothing more is planned for that slot meanwhile.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""Chooses the pods that one pass creates and deletes, within `maxUnavailable` and `maxSurge`."""
+"""Chooses the pods that one pass creates and deletes, within `maxUnavailable` and `maxSurge`.
+
+A pass is one reconcile of a DaemonSet by everynode's own DaemonSet controller, and `NodeStates` has already
+worked out what each node needs. The "budget" is those two limits. To release a pod is to remove its owner
+reference, because its labels no longer match.
+"""
 
 from collections.abc import Iterator
 from itertools import chain, islice

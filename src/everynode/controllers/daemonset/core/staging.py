@@ -1,5 +1,8 @@
 """What the DaemonSet controller does differently for a DaemonSet whose rollouts are staged.
 
+A staged rollout updates a few nodes at a time, and halts if the new revision does harm. Its batch is the
+nodes that are being updated now, and the last good revision is the one that it started from.
+
 It leaves every deletion of a live pod to the `rollout` component. While a rollout is under way, it gives the
 new revision only to the nodes of that component's batch, and the last good revision to all others.
 """

@@ -1,4 +1,9 @@
-"""Plans the ReplicaSet and status writes of a Deployment."""
+"""Plans the ReplicaSet and status writes of a Deployment.
+
+This is the core of everynode's replacement for Kubernetes' own Deployment controller. `OwnerPlanner` supplies
+adoption, expectations and back-off, and calls the methods here for the writes to the "children", which are
+the ReplicaSets. A `Rollout` is a Deployment together with its current and old ReplicaSets.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 

@@ -1,4 +1,9 @@
-"""Decides how many replicas each of a Deployment's ReplicaSets should have next."""
+"""Decides how many replicas each of a Deployment's ReplicaSets should have next.
+
+A `Rollout` is a Deployment together with its ReplicaSets: `current` has the present template, `old` are the
+others, and `active` are those with replicas. The Deployment's `ceiling` is its replicas plus `maxSurge`, and
+its `floor` is its replicas minus `maxUnavailable`.
+"""
 
 from dataclasses import dataclass, field
 

@@ -2,6 +2,9 @@
 
 The observed generation, the revision, the counters and the conditions go in one write, so that a reader never
 sees a new generation with an old verdict.
+
+The verdict is the `Progressing` condition, which says whether the rollout has succeeded. A `Rollout` is the
+Deployment together with its current and old ReplicaSets.
 """
 
 from msgspec.structs import replace

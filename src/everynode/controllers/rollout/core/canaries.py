@@ -1,4 +1,8 @@
-"""Chooses the nodes to update next, so that each wave covers many pools, zones and architectures."""
+"""Chooses the nodes to update next, so that each wave covers many pools, zones and architectures.
+
+A staged rollout updates a DaemonSet in growing groups of nodes, called waves. A fault that affects only one
+kind of node should show in an early, small wave.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable

@@ -1,4 +1,9 @@
-"""Judges one updated node: whether the release has harmed it, and since when it has been healthy."""
+"""Judges one updated node: whether the release has harmed it, and since when it has been healthy.
+
+A staged rollout gives a DaemonSet's new revision (the "release") to one wave of nodes at a time. Harm on any
+node halts it, and the next wave starts once all have been healthy for the `soak` time. The evidence is the
+new pod, the node's readiness, and the readiness of the node's ordinary pods ("workloads").
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,5 +1,10 @@
 """Plans the writes of staged rollouts: the stored state, the conditions, and the deletions of old pods.
 
+A staged rollout updates a DaemonSet in waves of nodes, and halts if the new revision (the "release") does
+harm. Its state is an annotation on the DaemonSet, which names the last good revision, the present wave and
+the batch: the nodes that are being updated now. `waves.py` decides each step, and this module turns it into
+writes.
+
 The DaemonSet controller still creates every pod. Once a DaemonSet has opted in, that controller may no longer
 delete its running pods. So this planner deletes them, even for reasons other than an update, such as a node
 that lost its label.

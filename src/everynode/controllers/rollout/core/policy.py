@@ -2,6 +2,10 @@
 
 The API server enforces it, so a halt lasts while everynode is down. A ConfigMap lists the UIDs of the
 DaemonSets that it applies to.
+
+This is what lets everynode stage a rollout: it deletes the old pods itself, one wave of nodes at a time, and
+halts if the new revision does harm. The stock controller is Kubernetes' own DaemonSet controller, which still
+creates the pods. `gate.py` keeps the policy and its list in place.
 """
 
 from everynode.model.records import Json

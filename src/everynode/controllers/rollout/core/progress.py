@@ -1,4 +1,10 @@
-"""Tracks each node's progress in a staged rollout, and reassesses only the nodes that changed."""
+"""Tracks each node's progress in a staged rollout, and reassesses only the nodes that changed.
+
+A staged rollout gives a DaemonSet's new revision (the "release") to one wave of nodes at a time, and each
+wave must stay healthy for the `soak` time unless a user promotes it. The last good revision is the one that
+it started from, and the batch is the nodes that are being updated now. `waves.py` decides the next step from
+what this module records.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Says where a staged rollout stands, for `everynode rollout status`."""
+"""Says where a staged rollout stands, for `everynode rollout status`.
+
+A staged rollout takes a DaemonSet from its last good revision to a new one in waves of nodes. Each wave must
+stay healthy for a time (the soak) before the next begins, and the rollout halts if it does not.
+"""
 
 from enum import Enum, auto
 from typing import NamedTuple

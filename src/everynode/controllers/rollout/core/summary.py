@@ -1,4 +1,10 @@
-"""Says how far a rollout has come, for its conditions, Events and metrics, and for `rollout status`."""
+"""Says how far a rollout has come, for its conditions, Events and metrics, and for `rollout status`.
+
+A staged rollout updates a DaemonSet in waves of nodes, starting from its last good revision. A wave is
+"soaking" while it must stay healthy before the next begins. The rollout is halted if it has stopped itself,
+paused if a user has stopped it, and not enforced if Kubernetes' own DaemonSet controller can still replace
+the pods.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,10 @@
-"""Updates a rollout's state when a user opts in, changes the template, resumes or promotes."""
+"""Updates a rollout's state when a user opts in, changes the template, resumes or promotes.
+
+A staged rollout takes a DaemonSet from its last good revision (`good`) to a new one (`revision`) in waves of
+nodes, and halts if that does harm. To resume is to retry after a halt, and to promote is to accept the
+present wave without further checks. `undone` names a revision that was rolled back automatically, so that
+applying it again halts at once.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Sequence

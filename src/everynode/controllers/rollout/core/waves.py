@@ -1,4 +1,10 @@
-"""Decides the next step of one rollout: its new state, and the old pods to delete now."""
+"""Decides the next step of one rollout: its new state, and the old pods to delete now.
+
+A staged rollout takes a DaemonSet from its last good revision to a new one in growing groups of nodes, called
+waves. Within a wave it works through a batch of nodes at a time, by deleting their old pods within
+`maxUnavailable` or `maxSurge` (the "budget"). The wave then soaks, which means that it must stay healthy for
+a set time, and any harm halts the rollout. The stock controller is Kubernetes' own DaemonSet controller.
+"""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,6 +1,10 @@
 """Plans the conditions of DaemonSets that the stock controller runs.
 
 That controller sets no conditions itself, and it preserves the ones that others set.
+
+The stock controller is Kubernetes' own, and the conditions say why a DaemonSet's pods are missing.
+`DaemonHealth` computes them. This module adds whether the API server is refusing to create the pods, which it
+can learn only from that controller's FailedCreate events.
 """
 
 import re

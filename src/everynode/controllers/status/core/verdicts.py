@@ -2,6 +2,9 @@
 
 The stock controller stops checking the progress deadline while that condition reports a success, even the
 success of an earlier ReplicaSet. After the reset, the deadline works again.
+
+The stock controller is Kubernetes' own Deployment controller, beside which this runs, and "verdict" is
+everynode's word for that condition.
 """
 
 from collections.abc import Callable, Sequence
