@@ -1,4 +1,9 @@
-"""Plans the patches that remove everynode's cordons from nodes, and what it stored on other objects."""
+"""Plans the patches that remove everynode's cordons from nodes, and what it stored on other objects.
+
+`everynode cleanup` sends them when everynode is uninstalled. They undo repair's cordons, the
+`karpenter.sh/do-not-disrupt` "marks" of the guard and of rightsize, our conditions on DaemonSets, and the
+stored state of staged rollouts.
+"""
 
 from everynode.cache.store import Store
 from everynode.controllers.guard.core.node_marks import HELD_ANNOTATION, unmark

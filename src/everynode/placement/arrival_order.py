@@ -1,5 +1,9 @@
 """Decides which came first: a daemon's need for a node, or the workloads that fill the node.
 
+This picks the cause that is reported when a DaemonSet's pod (the daemon) does not fit. It is `room-taken` if
+ordinary pods (workloads) were bound after the daemon was due on the node, and `added-later` if the node was
+full before that. `shortage` describes what the daemon lacks there, and `filled` is when it stopped fitting.
+
 The evidence is creation times, binding times and ControllerRevisions, all in whole seconds. A node's labels
 and taints have no timestamps of their own, so a change to those can often only be inferred.
 """

@@ -1,4 +1,9 @@
-"""The scheduling filters that kube-scheduler also has. Each class holds one rule and its fast path."""
+"""The scheduling filters that kube-scheduler also has. Each class holds one rule and its fast path.
+
+`check` judges one node. The fast path, `failures` and `feasible`, judges all nodes at once in NumPy arrays
+with one row per node (see `filter_interface.py`). A hold is room that a node keeps free for a DaemonSet's pod
+that is not bound yet.
+"""
 
 from collections.abc import Hashable, Sequence
 

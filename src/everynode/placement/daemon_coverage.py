@@ -2,6 +2,10 @@
 
 The DaemonSet controller counts only the nodes that the template admits. A taint or a typo therefore lowers
 the desired count, and the status still looks healthy.
+
+A DaemonSet "covers" the nodes that its template admits. Three things show that it should cover more: an
+earlier revision did, its expect-nodes annotation selects the node, or one of its tolerations only just fails
+to match the node's taint (a "near miss"). `missing_daemons.py` turns these into causes.
 """
 
 from functools import lru_cache

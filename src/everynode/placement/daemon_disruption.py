@@ -1,6 +1,10 @@
 """Decides whether workloads may be disrupted to make room for a DaemonSet's pod.
 
 Repair, `everynode fix`, rightsize and the provisioner's replacement of nodes all use these rules.
+
+A workload is a pod that is neither a DaemonSet's nor static. A daemon is starved if its pod belongs on a node
+and does not fit there, and a `Hold` describes the room that it needs. A daemon's "release" is its current
+revision. The operator's `Scope` says which namespaces' DaemonSets are trusted to displace other pods.
 """
 
 from collections.abc import Collection, Sequence

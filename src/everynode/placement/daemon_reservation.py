@@ -2,6 +2,10 @@
 
 Workloads may use a node's allocatable resources less what its DaemonSets need, whether or not their pods
 exist yet. The scheduler, the guard, repair, the provisioner and diagnosis all use this one rule.
+
+Room is requested resources, a pod slot and host ports. A daemon is a DaemonSet's pod, and a workload is an
+ordinary pod. Daemons get room in order of rank: highest priority first, and then the oldest DaemonSet. The
+ledger lists the "assumed" pods, whose bindings were sent or admitted but are not in the watch yet.
 """
 
 from collections.abc import Collection, Iterable, Sequence

@@ -1,4 +1,8 @@
-"""Works out which of a DaemonSet's pods are up to date, and the requirements of its next pod."""
+"""Works out which of a DaemonSet's pods are up to date, and the requirements of its next pod.
+
+everynode keeps room free on each node for a DaemonSet's pod before that pod exists, so it must predict the
+pod's size. The resulting `Daemon` is what `daemon_reservation.py` reserves room for.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

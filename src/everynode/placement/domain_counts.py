@@ -1,4 +1,9 @@
-"""Counts per topology domain, and an index that finds the selectors which may match a given pod."""
+"""Counts per topology domain, and an index that finds the selectors which may match a given pod.
+
+These are the building blocks of `topology_index.py`, which counts pods for topology spread and pod affinity.
+A domain is one value of a topology key, such as one zone, and has a number so that counts fit in arrays. A
+`Query` is a term's label selector together with its namespaces.
+"""
 
 from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar

@@ -1,4 +1,9 @@
-"""Decides which nodes a DaemonSet should run on, both now and once a node has finished starting."""
+"""Decides which nodes a DaemonSet should run on, both now and once a node has finished starting.
+
+The first answer is the DaemonSet controller's own rule. The second lets everynode keep room for a daemon on a
+new node that still has its startup taints, or lacks a "late label": one that the nodes of its NodePool get
+only some time after they join.
+"""
 
 from collections.abc import Collection
 from enum import Enum

@@ -1,4 +1,9 @@
-"""Counts the nodes that lack each daemon, by cause, and adds up the time for which they have lacked it."""
+"""Counts the nodes that lack each daemon, by cause, and adds up the time for which they have lacked it.
+
+A daemon is a DaemonSet's pod, and a cause is everynode's fixed name for why a node has no working one, such
+as `room-taken`. `MissingDaemonTracker` classifies the nodes, and `runtime/missing_metrics.py` exports these
+totals.
+"""
 
 from collections import Counter
 

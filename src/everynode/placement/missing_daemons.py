@@ -2,6 +2,10 @@
 
 This is the one classifier behind `check`, the DaemonSet conditions, the metrics and the alerts. Each of
 those decides for itself how long a daemon may be missing before it says so.
+
+A daemon is a DaemonSet's pod, and a cause is the fixed name that users see for its absence, such as
+`room-taken`. "Room" is the resources and host ports that the pod needs. A late label is one that a node gets
+some time after it joins.
 """
 
 from collections.abc import Collection

@@ -1,4 +1,9 @@
-"""Keeps the classification of every node and DaemonSet up to date, at a cost proportional to the changes."""
+"""Keeps the classification of every node and DaemonSet up to date, at a cost proportional to the changes.
+
+To classify is to decide whether a node lacks a working pod of a DaemonSet, and for which cause, as
+`missing_daemons.py` does. The DaemonSet conditions and the metrics read the results. `nowhere` is set for a
+DaemonSet whose template admits no node although it evidently should.
+"""
 
 import heapq
 import math

@@ -1,4 +1,8 @@
-"""Keeps every node's free resources in NumPy arrays, so that a pod can be compared with all nodes at once."""
+"""Keeps every node's free resources in NumPy arrays, so that a pod can be compared with all nodes at once.
+
+everynode's scheduler filters and scores on these arrays. A hold is room that a node keeps free for a
+DaemonSet's pod (a daemon) that is not bound yet, and that other pods may not use.
+"""
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable

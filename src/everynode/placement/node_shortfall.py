@@ -1,4 +1,9 @@
-"""Measures by how much a daemon's pod does not fit on a node, and which pods are in its way."""
+"""Measures by how much a daemon's pod does not fit on a node, and which pods are in its way.
+
+A daemon is a DaemonSet, and a `Hold` describes the room that its next pod needs on one node. Missing daemons
+get room by rank: highest priority first, and then the oldest. `room_causes.py` works out from the result why
+the room is lacking.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

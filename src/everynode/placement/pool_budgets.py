@@ -1,4 +1,8 @@
-"""Applies a NodePool's `disruption.budgets` to its nodes, as Karpenter counts them."""
+"""Applies a NodePool's `disruption.budgets` to its nodes, as Karpenter counts them.
+
+everynode's provisioner and rightsize both check them before they remove a node. A command is the
+provisioner's stored decision to remove some nodes, which count against the budgets from then on.
+"""
 
 from collections.abc import Collection
 

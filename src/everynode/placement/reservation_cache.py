@@ -1,4 +1,9 @@
-"""Caches each node's daemon reservations, and drops an entry when something that it depends on changes."""
+"""Caches each node's daemon reservations, and drops an entry when something that it depends on changes.
+
+A node's reservations, also called its room, say what is free on it and how much of that is kept for DaemonSet
+pods that are not bound yet. `daemon_reservation.py` computes them. Components read them here, and subscribe
+to learn when they change. A daemon's rank is its turn for room: highest priority first, and then the oldest.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence

@@ -1,4 +1,9 @@
-"""Decides why a node has no room for a daemon."""
+"""Decides why a node has no room for a daemon.
+
+The daemon is a DaemonSet's pod that does not fit, and `shortage` says what it lacks and which pods are there.
+The answer is a `Cause`, the fixed name that `everynode check`, the conditions and the metrics report. A
+workload is a pod that is neither a daemon's nor static.
+"""
 
 from collections import defaultdict
 from typing import NamedTuple

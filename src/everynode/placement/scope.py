@@ -1,4 +1,9 @@
-"""Limits the nodes, DaemonSets and workloads that everynode may act on."""
+"""Limits the nodes, DaemonSets and workloads that everynode may act on.
+
+To act is to keep or make room on a node for a DaemonSet's pod, which can mean refusing the binding of an
+ordinary pod (a workload) or evicting it. The limits come from flags such as `--node-selector` and
+`--trusted-namespace`.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,9 @@
-"""Recognises a node that Karpenter launched too small, by comparing its NodeClaim with what runs there."""
+"""Recognises a node that Karpenter launched too small, by comparing its NodeClaim with what runs there.
+
+A NodeClaim's requests are the sum that Karpenter planned for: the pending pods and the "overhead" of
+DaemonSet pods. If a daemon does not fit, and that sum left out some overhead or exceeds the node's real
+allocatable, the cause is reported as `undersized-at-launch`. `shortage` says what the daemon lacks.
+"""
 
 from collections.abc import Sequence
 from operator import add

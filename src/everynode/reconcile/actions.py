@@ -1,5 +1,8 @@
 """The actions that a planner can ask the executor to perform, and the outcomes that it gets back.
 
+Every controller is split in two. Its planner decides from the cache, does no I/O, and returns a `Plan`. The
+executor, in `runtime/executor.py`, sends that plan's actions to the API server.
+
 These are msgspec structs because every write creates several, and frozen dataclasses are slow to build.
 """
 

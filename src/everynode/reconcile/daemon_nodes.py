@@ -1,4 +1,9 @@
-"""Decides what one DaemonSet needs done on one node, and what that node adds to its status counters."""
+"""Decides what one DaemonSet needs done on one node, and what that node adds to its status counters.
+
+everynode's DaemonSet controller and its staged rollouts both use this. The "budget" is the rolling update's
+`maxUnavailable` or `maxSurge`, which the caller applies across all nodes. `current.covers(pod)` says whether
+a pod is of the current revision.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple

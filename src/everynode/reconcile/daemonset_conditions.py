@@ -1,4 +1,10 @@
-"""Computes the conditions that say what is wrong with a DaemonSet, whichever controller runs it."""
+"""Computes the conditions that say what is wrong with a DaemonSet, whichever controller runs it.
+
+Kubernetes sets none, so everynode adds its own. `ReplicaFailure` says that the API server refuses the pods,
+and `DaemonsMissing` that some nodes have had no working pod for `--missing-after`. `Stalled` repeats either
+for tools such as Flux, with `--set-stalled`. A cause is everynode's fixed name for why a node lacks its pod,
+such as `room-taken`.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field

@@ -1,5 +1,9 @@
 """The pass that ReplicaSets and Deployments share: claim the children, change them, then write the status.
 
+A pass is one reconcile of an owner by everynode's own controller for it. The children are a ReplicaSet's pods
+or a Deployment's ReplicaSets, and to claim them is to adopt matching orphans and release those that no longer
+match.
+
 Children are changed only after the watch has shown every earlier change to them, so each pass starts from
 what really exists. The DaemonSet planner waits per node instead, and so has a pass of its own.
 """

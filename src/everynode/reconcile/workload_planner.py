@@ -2,6 +2,10 @@
 
 It holds the rules that all three share: adopting orphans, backing off after a refused write, and limiting
 how often a status is written. A workload's "children" are the pods, ReplicaSets or revisions that it owns.
+
+A planner is the part of a controller that decides what to write, without I/O, and a pass is one call of its
+`plan`. To "claim" is to adopt or release children. Expectations are the writes that the watch has not shown
+yet, and each has a slot: a label by which the planner finds it again.
 """
 
 from abc import ABC, abstractmethod

@@ -1,4 +1,9 @@
-"""The clock that planners are given."""
+"""The clock that planners are given.
+
+A planner is the part of a controller that decides what to write. It is passed the time and never reads a
+clock itself. A hold, mentioned below, is room on a node that is kept free for a DaemonSet's pod for a limited
+time.
+"""
 
 import time
 from collections.abc import Callable

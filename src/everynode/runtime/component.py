@@ -1,4 +1,10 @@
-"""The base class of components, and the context that each one is given."""
+"""The base class of components, and the context that each one is given.
+
+A component is a part of `everynode run` that can be turned on by itself, such as `guard` or `scheduler`. All
+share one process and one cache, and each has its own Lease. Its executor sends its writes, and withholds them
+while an operator has paused everynode. The reservations say how much room each node must keep for its
+DaemonSet pods.
+"""
 
 import time
 from collections.abc import Callable, Sequence

@@ -1,4 +1,9 @@
-"""The base class of the components that replace a stock workload controller."""
+"""The base class of the components that replace a stock workload controller.
+
+These are everynode's own DaemonSet, ReplicaSet and Deployment controllers, and "stock" means those of
+kube-controller-manager. Each supplies a planner, which decides one object's writes without any I/O. This
+class runs it on the leader.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence

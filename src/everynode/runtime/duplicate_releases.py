@@ -1,5 +1,8 @@
 """Reports another release of everynode that runs one of our components in the same cluster.
 
+A release is one installation, as in Helm, and a component is one of the controllers that it runs, each under
+its own Lease.
+
 Releases in different namespaces have separate Leases, so both act. Each leader notices the other by listing
 the Leases of its own name in every namespace. Releases in one namespace share a Lease, so only one acts. The
 other notices, because the Lease carries the name of its holder's release.

@@ -1,4 +1,9 @@
-"""Sends the writes that planners ask for. Dry runs, the pause and leadership are all enforced here."""
+"""Sends the writes that planners ask for. Dry runs, the pause and leadership are all enforced here.
+
+A planner is the part of a controller that decides, without I/O, and it returns its writes ("actions") as a
+`Plan`. Each component has one executor, which reports how every action ended as an `Outcome`. The pause is an
+annotation on everynode's Namespace with which an operator stops these writes.
+"""
 
 import asyncio
 import logging

@@ -1,4 +1,10 @@
-"""Runs the components in one process, with a shared cache, leader election and health checks."""
+"""Runs the components in one process, with a shared cache, leader election and health checks.
+
+A component is a controller that `--components` names, and each has its own Lease. Its `serve` runs on every
+replica, and its `lead` for each term: an unbroken period in which this replica holds that Lease. A component
+writes only while it leads, its watches work, and no operator has set the pause annotation on everynode's
+Namespace.
+"""
 
 import asyncio
 import functools

@@ -1,4 +1,9 @@
-"""Exports the metrics about nodes that lack a daemon, once for each process, whichever components it runs."""
+"""Exports the metrics about nodes that lack a daemon, once for each process, whichever components it runs.
+
+A daemon is a DaemonSet's pod, and its cause is everynode's fixed name for why a node lacks it, such as
+`room-taken`. `placement/missing_counts.py` does the counting. This has no Lease of its own, so it runs on the
+leader of another component, its "host".
+"""
 
 import asyncio
 from collections.abc import Collection, Iterator

@@ -1,4 +1,9 @@
-"""The reconcile loop: take a key from the queue, plan, execute, and give the planner the outcomes."""
+"""The reconcile loop: take a key from the queue, plan, execute, and give the planner the outcomes.
+
+A planner is the part of a controller that decides, without I/O. It returns a `Plan` of writes ("actions"),
+which the component's executor sends. The executor skips them in a dry run, while everynode is paused, on a
+stale cache, or if this replica does not lead.
+"""
 
 import asyncio
 import logging

@@ -1,4 +1,9 @@
-"""Turns each action into an HTTP request with its preconditions, and each API error into a `Result`."""
+"""Turns each action into an HTTP request with its preconditions, and each API error into a `Result`.
+
+An action is one request that a controller has planned, such as a `Patch` or a `Bind` (see
+`reconcile/actions.py`). The `Result` tells that controller whether the write happened, certainly did not, or
+may have.
+"""
 
 from typing import NamedTuple
 

@@ -1,4 +1,9 @@
-"""The settings of the guard."""
+"""The settings of the guard.
+
+The guard is the admission webhook that refuses a pod's binding if it would take room that a DaemonSet's pod
+needs. A review is one AdmissionReview, and a hold is room that is kept free in this way. The selectors and
+namespace lists also limit repair, rightsize and the provisioner's replacement of nodes that are too small.
+"""
 
 import re
 from dataclasses import dataclass

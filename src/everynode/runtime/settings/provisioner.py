@@ -1,4 +1,8 @@
-"""The flags of the provisioner."""
+"""The flags of the provisioner.
+
+The provisioner launches and removes nodes for Karpenter's NodePools, in place of Karpenter. Its launcher is
+the cloud provider, and a batch is the pending pods for which it chooses nodes together.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,8 @@
-"""The flags of the repair component."""
+"""The flags of the repair component.
+
+Repair makes room on a starved node, which is one too full for the pod of a DaemonSet that belongs on it. It
+cordons the node until that pod is bound, and can also evict other pods.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,8 @@
-"""The flags of the rightsize component."""
+"""The flags of the rightsize component.
+
+rightsize runs beside Karpenter. It replaces a NodeClaim that is too small for its DaemonSet pods with a
+larger one, and launches nodes for the pods that the repair component is about to evict.
+"""
 
 from dataclasses import dataclass
 
