@@ -101,7 +101,7 @@ class Guard(Component):
     def _is_registered(self) -> bool:
         if not self._registration.done.is_set():
             return False
-        # Behind a Service we cannot wait for a probe, which reaches only Ready replicas.
+        # A Service routes only to Ready replicas, so readiness cannot wait for a probe (a test review).
         if not self.context.settings.guard.webhook_url:
             return True
         return self._probe.concluded or bool(self.context.leadership.leader_address)

@@ -59,7 +59,7 @@ class GuardWorker:
         await run_together(*workers, self._settle_overdue_admissions(), self._sweep())
 
     def enqueue(self, node: str | None) -> None:
-        """Have the node looked at, if it has a hold or a daemon's pod that waits.
+        """Queue the node if it has a hold, or a daemon's pod that is waiting to be bound.
 
         None stands for all nodes.
         """
@@ -91,7 +91,7 @@ class GuardWorker:
             await asyncio.sleep(0)
 
     async def _reconcile(self, name: str, now: Instant) -> Instant | None:
-        """Return when to look at the node again."""
+        """Expire the node's holds, bind a daemon's pod if one is due, and return when to look again."""
         if not self._context.current():
             return now + _TRY_LATER
         wake_at = earliest(self._expire_holds(name, now), self._report_releases(name, now))

@@ -96,7 +96,7 @@ class Reviewer:
         return self.judge_holds(pod, view, now)
 
     def judge_during_pause(self, pod: Pod, view: ReviewedNode, now: Instant) -> Verdict:
-        """Admit everything, unless the pod collides with a binding that the guard has only just sent."""
+        """While everynode is paused, refuse only a pod that collides with a binding the guard just sent."""
         if self.overcommit.has_just_bound(view.node, now) and view.overflows(pod):
             return Refuse(RefusalReason.OVERCOMMIT, events.overcommit_refusal(view.node))
         return Admit()

@@ -100,7 +100,7 @@ class StarvedNodes:
         view = ReviewedNode(node, self._cluster, exact=True)
         held = {hold.daemon.key for hold in self._holds.held_on(view, now).holds}
         if held:
-            self._changed.add(node.name)  # such a hold can end with time alone
+            self._changed.add(node.name)  # Check again: the wait for a device can expire without an event.
         return [hold for hold in unfit if hold.daemon.key not in held]
 
     def _unnoted_reason(self, node: Node, unfit: list[Hold], first_of_term: bool) -> str:

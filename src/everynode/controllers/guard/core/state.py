@@ -26,7 +26,7 @@ _SCHEDULER_BACKOFF = 10.0
 _REPEATED_REFUSALS = 3
 _UNDERSIZED_RETENTION = 3600.0
 _RETENTION = 900.0
-"""Longer than any rule looks back at a binding."""
+"""Seconds for which bindings and vanished pods are remembered. No rule looks back further than this."""
 
 
 @dataclass(slots=True)

@@ -82,7 +82,7 @@ class TlsConnection:
     def _await_write(self, wanted: bool) -> None:
         """Switch between waiting to write and waiting to read.
 
-        Nothing is read from a peer that does not read.
+        While a peer is not reading our answers, we read no more requests from it.
         """
         if wanted and not self._awaiting_write:
             self._loop.remove_reader(self._fd)

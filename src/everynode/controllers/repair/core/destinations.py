@@ -88,7 +88,7 @@ class Destinations:
         return list(filter(self._can_grow, self._cluster.table(NODE_POOL).values()))
 
     def _nodes_for(self, pod: Pod) -> Iterator[Node]:
-        """Return the pod's search from its start. The nodes already found are not tried again."""
+        """Return the nodes with room for the pod. Equivalent pods share one lazy, cached search."""
         key = equivalence_key(pod)
         search = self._fitting[key] if key in self._fitting else islice(self._search(pod), _NODES_KEPT)
         self._fitting[key], nodes = tee(search)

@@ -139,7 +139,7 @@ class MarkedClaims:
         requests = requests_of(workloads)
         if not self._miscounts.on(node, pool, now):
             static = self._miscounts.static_pods(pool) if len(workloads) == 1 else {}
-            # Karpenter never counts static pods, so it takes their room on the smaller node for free.
+            # Karpenter never counts static pods, so it thinks that their room on the smaller node is free.
             if not (static and _smaller_node_holds(mark, minus(requests, static))):
                 return "Karpenter now counts its daemons in full"
         if not filling and _smaller_node_holds(mark, requests):
