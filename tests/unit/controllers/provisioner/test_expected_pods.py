@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from everynode.controllers.provisioner.core.expected_pods import AWAITED_FOR, expected_pods
+from everynode.controllers.provisioner.core.expected_pods import KEEP_EMPTY_FOR, expected_pods
 from everynode.model.fingerprints import fingerprint
 from everynode.model.karpenter import NODE_CLAIM
 from everynode.model.nodes import INSTANCE_TYPE
@@ -107,10 +107,10 @@ def test_expected_pods_do_not_use_up_the_limits_that_a_real_pod_needs():
     assert claim.plan.pods == {fingerprint(record(each)): 1 for each in (small, pending())}
 
 
-@pytest.mark.parametrize(("replicas", "kept_for"), [(0, 0), (1, AWAITED_FOR)])
+@pytest.mark.parametrize(("replicas", "kept_for"), [(0, 0), (1, KEEP_EMPTY_FOR)])
 def test_a_new_node_stays_empty_for_a_while_if_pods_are_expected(replicas, kept_for):
     scene = Scene(pool(disruption={"consolidateAfter": "0s"}), pending())
     scene.boot(*scene.round())
     scene.remove("Pod", "web-0")
     scene.put(web(replicas))
-    assert next(at for at in (0, AWAITED_FOR - 1, AWAITED_FOR) if scene.disrupt(T0 + at)) == kept_for
+    assert next(at for at in (0, KEEP_EMPTY_FOR - 1, KEEP_EMPTY_FOR) if scene.disrupt(T0 + at)) == kept_for

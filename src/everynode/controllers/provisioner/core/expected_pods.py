@@ -26,19 +26,19 @@ from everynode.placement.admission import admitted_requirements
 
 EXPECTED_POD_KINDS = (REPLICASET, RESOURCE_QUOTA)
 """The further kinds that the prediction reads. If either cannot be listed, no pod is expected."""
-MOST_FOR_EACH_PENDING = 10
+MAX_EXPECTED_PER_PENDING = 10
 """No ReplicaSet is expected to add more pods than this many times the number of pending pods.
 
 That limits what a wrong guess costs.
 """
-AWAITED_FOR = 60.0
+KEEP_EMPTY_FOR = 60.0
 """While a ReplicaSet is growing, a new node may stay empty for this many seconds."""
 
 
 def expected_pods(cluster: Store, pending: Collection[Pod]) -> Iterator[Pod]:
     """Yield a stand-in for each pod that a ReplicaSet has yet to create, or a scheduler has yet to try."""
     for replicaset, tried in growing_replicasets(cluster) if pending else ():
-        missing = min(replicaset.replicas - len(tried), MOST_FOR_EACH_PENDING * len(pending))
+        missing = min(replicaset.replicas - len(tried), MAX_EXPECTED_PER_PENDING * len(pending))
         sample = _newest(tried) if tried else _from_template(cluster, replicaset, pending)
         # Where a pod with volumes can run depends on claims, which may not exist yet.
         if sample is None or sample.has_volumes or replicaset.template.node_name:

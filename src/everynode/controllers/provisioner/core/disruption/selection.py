@@ -17,7 +17,7 @@ from everynode.controllers.provisioner.core.disruption.candidates import (
 from everynode.controllers.provisioner.core.disruption.commands import Proposal, current_backoff
 from everynode.controllers.provisioner.core.disruption.context import PassContext
 from everynode.controllers.provisioner.core.disruption.search import LastSearch, Search
-from everynode.controllers.provisioner.core.expected_pods import AWAITED_FOR, growing_replicasets
+from everynode.controllers.provisioner.core.expected_pods import KEEP_EMPTY_FOR, growing_replicasets
 from everynode.controllers.provisioner.core.removals import RemovalReason
 from everynode.controllers.provisioner.core.solver_input import pods_to_move
 from everynode.model.karpenter import INITIALIZED
@@ -95,7 +95,7 @@ class CommandSelector:
             budget = context.budgets[pool.name]
             if (
                 node.name in unplanned
-                and (not growing or context.has_come((claim.reached(INITIALIZED) or 0) + AWAITED_FOR))
+                and (not growing or context.has_come((claim.reached(INITIALIZED) or 0) + KEEP_EMPTY_FOR))
                 and destinations.isdisjoint((node.name, claim.name))
                 and budget.allows_command(RemovalReason.EMPTY.in_budgets, [node.name])
                 and not self._rules.objection_to_start(RemovalReason.EMPTY, candidate)
