@@ -3,8 +3,6 @@
 The stand-in knows no limits or budgets, and has no timers of its own.
 """
 
-import time
-
 from everynode.model.rightsize import LAUNCH_LOG, RIGHTSIZE_ANNOTATION
 from everynode.placement.evictability import DO_NOT_DISRUPT
 from tests.support import objects
@@ -66,6 +64,23 @@ def drift_and_cure(trial):
     return outcome
 
 
+def consolidation_to_too_small(trial):
+    """A pod leaves a node that Karpenter launched, and it tries to move the other to too small a type."""
+    plane = trial.plane
+    with scenarios.daemon_with_late_label(trial):
+        plane.create_all([objects.deployment("large", cpu="15"), objects.deployment("other", cpu="10")])
+        trial.wait_until_steady()
+        trial.begin()
+        plane.delete("Deployment", "other")
+        eventually(lambda: plane.events(reason="ConsolidationBlocked", namespace="default"))
+        trial.settle()
+    outcome = trial.outcome()
+    # The one pod that was deleted is `other`.
+    assert (outcome.survivors, outcome.boots, outcome.evicted, outcome.starved) == (1, 0, 1, 0), outcome
+    assert len(plane.list("NodeClaim")) == 1
+    return outcome
+
+
 def budget_and_bad_release(trial):
     """A budget of zero keeps a node from being replaced, and so does a mistyped update of the daemon."""
     plane = trial.plane
@@ -78,9 +93,7 @@ def budget_and_bad_release(trial):
     trial.start(node_pool(consolidate_after="Never", budget="0"), ["m.4", "m.8"])
     plane.create(objects.deployment("large", cpu="3800m"))
     trial.wait_until_steady()
-    # The update must be newer than the node, and Kubernetes records whole seconds.
-    steady = int(time.time())
-    eventually(lambda: int(time.time()) > steady)
+    scenarios.await_next_second()
     trial.begin()
 
     scenarios.update_daemon(plane, objects.pod_spec("example.test/app:2", cpu="1500m"))

@@ -112,6 +112,8 @@ def test_a_daemon_is_added_beside_cluster_autoscaler(play, setup, boot):
         (safeguards.tight_limits, SLOW, "rightsize"),
         (safeguards.crash_and_cleanup, SLOW, "rightsize"),
         (safeguards.drift_and_cure, SLOW, "rightsize"),
+        (safeguards.consolidation_to_too_small, FAST, "rightsize"),
+        (safeguards.consolidation_to_too_small, SLOW, "rightsize"),
         (safeguards.budget_and_bad_release, FAST, "rightsize"),
         (safeguards.hold_without_the_mark, FAST, "defaults"),
         (safeguards.miscount_without_rightsize, FAST, "guard"),

@@ -14,6 +14,8 @@ from tests.support.plane import eventually, free_port
 
 DISRUPTION_DELAY = 55
 """Karpenter spares a new node for 20 s, looks every 10 s, and checks again after 15 s. This adds 10 s."""
+RECOUNT_EVERY = 60
+"""Karpenter looks for each DaemonSet's newest pod this often."""
 
 
 def taint_keys(node):
@@ -27,7 +29,7 @@ class Karpenter:
     def __init__(self, plane, process, version):
         self.name = f"Karpenter {version}"
         self.process = process
-        self._plane = plane
+        self._plane, self._started = plane, time.monotonic()
 
     def disrupt(self, patience=DISRUPTION_DELAY):
         """Give Karpenter `patience` seconds to remove or replace a node, and return whether it did."""
@@ -39,6 +41,10 @@ class Karpenter:
             time.sleep(1)
         eventually(self._is_disrupting, False, timeout=300, what="whether Karpenter is disrupting a node")
         return True
+
+    def await_recount(self):
+        """Return soon after Karpenter has looked at the pods of the DaemonSets that it started with."""
+        eventually(lambda: 5 < (time.monotonic() - self._started) % RECOUNT_EVERY < 25)
 
     def _claims(self):
         return {claim["metadata"]["name"] for claim in self._plane.list("NodeClaim")}

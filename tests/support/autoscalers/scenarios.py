@@ -48,9 +48,7 @@ def added_daemon(trial):
     """A daemon is added to nodes that are full."""
     nodes = 8 if trial.full_size else 2
     fill_nodes(trial, nodes, ["m.4"])
-    # Kubernetes records whole seconds, so within the same second `check` cannot tell which came first.
-    filled = int(time.time())
-    eventually(lambda: int(time.time()) > filled)
+    await_next_second()
     trial.begin()
     trial.plane.create(objects.daemonset("security", cpu="400m"))
     trial.settle()
@@ -89,8 +87,15 @@ def consolidation_and_drift(trial):
     consolidated = trial.outcome()
     assert consolidated.cost == 0.2, consolidated
 
+    # The drifted node is then replaced while Karpenter still has the daemon's old size.
+    trial.autoscaler.await_recount()
+    await_next_second()
     trial.begin()
     update_daemon(plane, objects.pod_spec("example.test/app:3", cpu="600m"))
+    if not trial.with_everynode:
+        trial.wait_until_steady()
+        trial.diagnose()
+        assert trial.outcome().causes == {"added-later"}
     plane.patch("NodePool", "default", {"spec": {"template": {"metadata": {"labels": {"release": "2"}}}}})
     trial.settle()
 
@@ -202,6 +207,12 @@ def add_daemon_that_holds_nodes(plane):
     agent["metadata"]["annotations"] = {"everynode.io/hold-until-ready": "true"}
     plane.create(agent)
     return namespace
+
+
+def await_next_second():
+    """Kubernetes records whole seconds, so changes within one second cannot be put in order."""
+    second = int(time.time())
+    eventually(lambda: int(time.time()) > second)
 
 
 def update_daemon(plane, spec):

@@ -16,7 +16,7 @@ from everynode.model.quantities import larger, total
 from everynode.placement.evictability import DO_NOT_DISRUPT
 from tests.support import objects
 from tests.support.autoscalers.background import repeating
-from tests.support.autoscalers.karpenter import taint_keys
+from tests.support.autoscalers.karpenter import RECOUNT_EVERY, taint_keys
 from tests.support.autoscalers.pools import TYPES
 from tests.support.autoscalers.stand_in_claims import (
     POOL_HASH,
@@ -31,7 +31,6 @@ from tests.support.autoscalers.stand_in_claims import (
 from tests.support.autoscalers.stand_in_sizing import Bin, is_daemon, overhead, pack, requests_of
 from tests.support.plane import ALL, Refused, condition, eventually, is_ready
 
-_RECOUNT_EVERY = 60
 _BATCH_IDLE = 0.5
 
 
@@ -105,6 +104,12 @@ class StandIn:
             eventually(lambda: self._plane.find("NodeClaim", name), None)
         return True
 
+    def await_recount(self):
+        """Look for each DaemonSet's newest pod now, and not again for a minute."""
+        self._pods.catch_up()
+        with self._lock:
+            self._recount_daemons(at_once=True)
+
     def _commands(self, pool):
         """Yield each node that may be disrupted with its replacements: empty, drifted, then underutilized."""
         machines = self._machines()
@@ -162,10 +167,10 @@ class StandIn:
                 self._plane.create(_nomination(pod["metadata"], names[-1]))
         return names
 
-    def _recount_daemons(self):
+    def _recount_daemons(self, at_once=False):
         for uid in (each["metadata"]["uid"] for each in self._daemonsets.current()):
             looked, spec = self._daemon_specs.get(uid, (None, None))
-            if looked is None or time.monotonic() >= looked + _RECOUNT_EVERY:
+            if at_once or looked is None or time.monotonic() >= looked + RECOUNT_EVERY:
                 pods = [
                     pod
                     for pod in self._pods.current()

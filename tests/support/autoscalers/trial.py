@@ -178,8 +178,9 @@ class Trial:
         """Count the room too, because the scheduler's verdict includes pods that the guard then refuses."""
         if "Insufficient" not in condition(pod, "PodScheduled").get("message", ""):
             return False
-        bound = [each for each in self.pods.current() if _node(each) == _name(node)]
-        need = total(requests_of(each["spec"]) for each in (pod, *bound))
+        # The scheduler can write that verdict on a pod that the guard has bound, which must count only once.
+        bound = (each for each in self.pods.current() if _node(each) == _name(node))
+        need = total(requests_of(each["spec"]) for each in {_uid(p): p for p in (pod, *bound)}.values())
         return bool(shortfall(need, parse_resources(node["status"]["allocatable"])))
 
     def _first_changes(self, watch, holds=bool):
