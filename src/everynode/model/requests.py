@@ -44,7 +44,7 @@ def host_ports(spec: PodSpec) -> tuple[HostPort, ...]:
 
 
 def effective_requests(spec: PodSpec, assumed: Resources | None = None) -> dict[str, int]:
-    """Return the requests that the scheduler counts for a pod, including one of the node's `pods`.
+    """Return the requests that the scheduler counts for a pod, including 1 of the `pods` resource.
 
     That is the most that the pod needs at any time, from its init containers to its main ones, plus its
     overhead. A missing request defaults to the limit, as in the API server. `assumed` gives the default for a
@@ -59,12 +59,14 @@ def effective_requests(spec: PodSpec, assumed: Resources | None = None) -> dict[
 
     sidecars: dict[str, int] = {}
     start_up: dict[str, int] = {}
+    # Each init container runs beside the sidecars that were started before it. `start_up` is their peak.
     for container in spec.init_containers:
         running = total((sidecars, requested(container)))
         start_up = larger(start_up, running)
         if container.is_sidecar:
             sidecars = running
     containers = larger(start_up, total((sidecars, *map(requested, spec.containers))))
+    # Later entries win: a pod-level request overrides the containers', which override a pod-level limit.
     whole_pod = {
         **_pod_level(parse_resources(spec.resources.limits)),
         **containers,

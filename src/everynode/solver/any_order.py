@@ -4,6 +4,11 @@ kube-scheduler does not know our packing. It takes the pods as they come, and gi
 passes the filters. A pod is left without a node only if the other pods can block every node that it could
 use. The checks here prove that they cannot. They may refuse pods that would in fact always fit, but they
 never accept pods that might not.
+
+Consolidation asks this about the pods of the nodes that it would remove. A "group" is a set of pods that no
+scheduling rule can tell apart, and an "open" node is one that may get more pods. A "domain" is the nodes that
+share a value of a topology key, such as a zone. In the arrays, `kind` is the index of a group, and `place` is
+the index of an open node.
 """
 
 from collections import defaultdict
@@ -35,6 +40,7 @@ def order_dependent(groups: Sequence[PodGroup]) -> list[PodGroup]:
     concerned = defaultdict[object, set[object]](set)
     for group in groups:
         for term in group.domain_terms:
+            # Groups that have the same terms, and are selected by the same terms, count as one workload.
             concerned[term].add((group.terms, group.matched_by))
     return [
         group
@@ -71,26 +77,34 @@ class _WorstCase:
 
     def always_fits(self, group: PodGroup) -> bool:
         """Return whether the last of the group's pods finds a node, wherever all other pods have gone."""
+        # `own` has the terms that select these pods, except those whose topology key is the hostname.
+        # `replicas` counts the moving pods that those terms select, which compete for the same domains.
         own = group.domain_terms & group.matched_by
         replicas = sum(len(each.pods) for each in self._groups if own & each.matched_by) if own else 1
         usable = self._usable(group, hostname_only=replicas > 1)
         if replicas == 1:
             return self._cannot_be_blocked(group, usable)
+        # The proof below handles only one topology key.
         if len(group.domain_keys) > 1:
             return False
         by_domain = defaultdict[str | None, list[int]](list)
         for place in usable.tolist():
             by_domain[self._open.nodes[place].node.labels.get(group.domain_keys[0])].append(place)
+        # Take one node from each domain in which the other pods cannot block every node.
         safe = [each[0] for each in by_domain.values() if self._cannot_be_blocked(group, np.array(each))]
         return self._domains_take(group, replicas, safe)
 
     def _usable(self, group: PodGroup, *, hostname_only: bool) -> Indexes:
-        """Return the open nodes on which one of the group's pods passes the filters now."""
+        """Return the open nodes on which one of the group's pods passes the filters now.
+
+        With `hostname_only`, spread and affinity over other topology keys are left for the caller to check.
+        """
         nodes, kind = self._open, self._groups.index(group)
         usable = self._admitted[kind] & (nodes.free >= self._need[kind]).all(axis=1)
         for blocked in self._state.topology_filters(group).blocked_domains() if group.has_topology else ():
             if not hostname_only or blocked.topology_key.key == HOSTNAME:
                 usable &= ~blocked.closed[blocked.topology_key.by_row[nodes.topology_rows]]
+        # The arrays cover labels, taints and resources. Any other filter is run on each remaining node.
         unchecked = [each for each in group.filters if not isinstance(each, NodeFilter | NodeResourcesFit)]
         if unchecked or group.sample.pinned_to:
             others = (each.mounts for each in self._groups if each is not group)
@@ -107,6 +121,7 @@ class _WorstCase:
         kind = self._groups.index(group)
         others = self._counts * self._admitted[:, places].any(axis=1)
         others[kind] = self._counts[kind] - 1
+        # A clashing pod can block a node whatever its size, as with a host port or anti-affinity.
         clashing = [
             each in group.clashes or (each is group and group.most_per_node < inf) for each in self._groups
         ]
@@ -138,7 +153,9 @@ class _WorstCase:
 def _outlasts(slack: Floats, need: Floats, counts: Floats, clashing: int) -> bool:
     """Return whether some node keeps its `slack` of every resource, however these pods are spread over them.
 
-    `slack` is node × resource, and `need` is kind × resource. Each of `clashing` pods can block a node alone.
+    `slack` (node × resource) is what each node could give to other pods and still fit the pod in question.
+    `need` (group × resource) is what one pod of each group requests, and `counts` is how many pods each group
+    has. `clashing` is the number of those pods that can each block a node alone.
 
     The proof gives every pod a weight, and finds for each node the least weight of pods that can use up its
     slack of any one resource. If those sum to more than all pods weigh, they cannot block all nodes. Any
@@ -152,10 +169,13 @@ def _outlasts(slack: Floats, need: Floats, counts: Floats, clashing: int) -> boo
     shares = need / np.maximum(demand, 1)
     pod_count = np.ones(len(need))
     for weights in (pod_count, *shares.T, shares.sum(axis=1)):
+        # `per_unit` is the least weight that takes one unit of each resource. A node is blocked once one unit
+        # more than its slack is taken. The factor just below 1 keeps rounding errors on the safe side.
         per_unit = np.where(need > 0, weights[:, None] / np.maximum(need, 1), inf).min(axis=0, initial=inf)
         to_block = np.where(slack < demand, (slack + 1) * per_unit, inf).min(axis=1) * (1 - 1e-12)
         if weights is pod_count:
             to_block = np.ceil(to_block)
+        # At worst, the clashing pods block the nodes that would take the most weight to fill.
         if np.sort(to_block)[: len(slack) - clashing].sum() > weights @ counts:
             return True
     return False

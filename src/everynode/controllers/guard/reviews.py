@@ -1,9 +1,13 @@
-"""Answers the reviews that this replica decides itself, and follows their bindings in the watch.
+"""Answers the reviews that are not forwarded to the leader, and watches for their pods to be bound.
 
 A review is the API server's request to admit or refuse a pod binding, or the marking of a preemption victim.
 The guard refuses a binding that would take room which a DaemonSet's pod needs, and a waiver is a reason to
 admit it anyway. `core/review.py` has the rules, and this module adds the lookups, metrics and Events. A
 review is authenticated if it came to the webhook's secret path, and only then is it recorded.
+
+The ledger counts each admitted binding against its node until the watch shows it, like kube-scheduler's
+assumed pods. A daemon is starved on a node if it no longer fits there. This module notes how a pod got past
+the guard, so that a starved node can be counted with its reason.
 """
 
 import logging
@@ -29,7 +33,8 @@ _ERRORS_LOGGED_EVERY = 1000
 class Reviews:
     """Looks up what a review names, has it judged, and counts the verdict.
 
-    `on_refusal` is told the node of each refusal, and `on_unreviewed` of each binding that had no review.
+    `on_refusal` is called with the node's name after each recorded refusal. `on_unreviewed` is called when
+    the watch shows the leader a binding that it did not admit.
     """
 
     def __init__(
@@ -48,7 +53,7 @@ class Reviews:
         context.cluster.subscribe(POD, self._on_pod)
 
     async def refusal_of_binding(self, binding: Binding, deadline: float, authenticated: bool = True) -> str:
-        """Return why the binding is refused, or an empty string. No error of ours may refuse one."""
+        """Return why the binding is refused, or an empty string. An exception admits the binding."""
         counted = authenticated and not binding.dry_run
         try:
             verdict = await self._decide(binding, deadline, authenticated, counted)
@@ -90,6 +95,7 @@ class Reviews:
         else:
             # Anybody can send an unauthenticated review, so it must cost the API server nothing.
             evidence = self.lookup.in_cache(binding)
+            # There is no `view` if the cache lacks the node, and only a placeholder if it lacks the pod.
             if not authenticated and (evidence.view is None or is_placeholder(evidence.pod)):
                 return Admit()
         # From here on nothing is awaited, so the check and the entry in the ledger are one step.
@@ -103,6 +109,11 @@ class Reviews:
         return verdict
 
     def _judge(self, evidence: Evidence, node: str, now: Instant) -> Verdict:
+        """Return the verdict, given what the lookup has found.
+
+        `view` is the node with its pods, or None if it was not found. `unverified` means that the cache is in
+        doubt and no read of the node came in time, and `unreadable` that this read failed.
+        """
         pod, view, unverified, unreadable = evidence
         if self._context.paused():
             return self._reviewer.judge_during_pause(pod, view, now) if view else Admit()
@@ -165,9 +176,9 @@ class Reviews:
             self._on_unreviewed()
 
     def _judge_in_hindsight(self, pod: Pod) -> None:
-        """Count and log a binding that would have been refused.
+        """Count and log a pod's binding if the guard would have refused it, but for a dry run or a pause.
 
-        This needs no webhook, so it suits a dry run.
+        The binding is taken from the watch, because a dry run registers no webhook.
         """
         node = self._context.cluster.nodes.get(pod.node)
         if node is None or not self._context.current():

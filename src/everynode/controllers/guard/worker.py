@@ -31,6 +31,7 @@ from everynode.runtime.workqueue import WorkQueue
 log = logging.getLogger(__name__)
 
 _WORKERS = 16
+# The following are all in seconds.
 _AWAIT_PROBE = 0.1
 _TRY_LATER = 1.0
 _AFTER_FAILURE = 5.0
@@ -40,7 +41,11 @@ _SWEEP_EVERY = 60.0
 
 
 class GuardWorker:
-    """Reconciles one node at a time. It runs on every replica, since a follower can start holds too."""
+    """Reconciles the nodes that have holds or waiting daemon pods.
+
+    It runs on every replica, because a follower that cannot reach the leader refuses bindings itself, and so
+    starts hold timers of its own.
+    """
 
     def __init__(
         self, context: Context, policies: GuardPolicies, probe: WebhookProbe, metrics: GuardMetrics
@@ -63,6 +68,7 @@ class GuardWorker:
 
         None stands for all nodes.
         """
+        # `timed` nodes have a hold timer. `closed` nodes have refused a pod because a daemon is not Ready.
         timed, closed = self._state.timers.nodes(), self._state.awaiting_ready
         if node is None:
             for name in (*timed, *closed, *(self._awaited.groups() if self.may_bind else ())):
@@ -103,13 +109,17 @@ class GuardWorker:
         for hold in update.expired:
             news = events.hold_expired(self._context.cluster.nodes[name], hold, timers.max_hold)
             self._report_expiry(name, hold.daemon.daemonset, news)
-        # A follower that cannot reach the leader starts holds too, and would count the same node again.
+        # A node is "saved" if its holds have ended, and a refusal kept the room that a daemon needed.
+        # Only the leader counts it, because a follower with holds of its own would count the same node again.
         if update.saved and self._context.leadership.leading:
             self._metrics.saved.inc()
         return update.wake_at
 
     def _report_releases(self, name: str, now: Instant) -> Instant | None:
-        """Report each hold until Ready that has ended on this node without the daemon becoming Ready."""
+        """Report each daemon for which this new node has stopped waiting, although the daemon is not Ready.
+
+        A node waits for the DaemonSets that have `everynode.io/hold-until-ready`. Return when to look again.
+        """
         node, readiness = self._context.cluster.nodes.get(name), self._policies.readiness
         awaited = self._state.awaiting_ready.pop(name, None)
         if node is None or not awaited:
@@ -149,7 +159,8 @@ class GuardWorker:
             return now + (_AWAIT_PROBE if self._probe.arriving else _TRY_LATER)
         binder.commit(bind, now)
         outcome = await executor.do(bind, urgent=True)
-        # After any other answer the pod may be bound, and the watch or a later read will tell.
+        # Stop counting the binding only if it surely did not happen. After any other result the pod may be
+        # bound, and the watch or a later read will tell.
         if outcome.result in (Result.REFUSED, Result.SKIPPED):
             binder.withdraw(bind, self._context.now(), refused=outcome.result is Result.REFUSED)
         return None

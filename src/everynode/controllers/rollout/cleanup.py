@@ -26,13 +26,14 @@ _ATTEMPTS, _RETRY = 60, 0.5
 
 
 async def policy_lists(client: Client) -> list[Json]:
-    """Return the ConfigMaps, of any release, that still list DaemonSets for the admission policy."""
+    """Return the ConfigMaps, of any Helm release, that still list DaemonSets for the admission policy."""
     selector = ",".join(f"{key}={value}" for key, value in POLICY_LABELS.items())
     found = await client.request("GET", "/api/v1/configmaps", None, {"labelSelector": selector})
     return [each for each in msgspec.json.decode(found)["items"] if each.get("data")]
 
 
 async def empty_list(client: Client, config_map: Json) -> None:
+    """Remove every DaemonSet from the ConfigMap, so that the policy no longer applies to them."""
     metadata = config_map["metadata"]
     path = f"/api/v1/namespaces/{metadata['namespace']}/configmaps/{metadata['name']}"
     await client.request(
@@ -53,6 +54,7 @@ async def until_released(client: Client) -> None:
         # An error here most likely means that the pod has gone since it was listed.
         with suppress(ApiError):
             if not any([await is_held_back(client, cluster, each) for each in staged]):
+                # One API server has seen the emptied list. Give the others time to see it too.
                 await asyncio.sleep(SPREAD_SECONDS)
                 return
         await asyncio.sleep(_RETRY)

@@ -1,4 +1,10 @@
-"""Describes the nodes that ought to run a daemon, but that its template or their taints rule out."""
+"""Describes the nodes that ought to run a daemon, but that its template or their taints rule out.
+
+A DaemonSet "covers" the nodes that its template admits. A "fall" is a change to the template after which it
+covers fewer of today's nodes. A "near miss" is a toleration that was probably meant for a taint, but differs
+in its value, its effect, or its key's prefix or letter case. The `everynode.io/expect-nodes` annotation is a
+label selector for the nodes that must run the daemon.
+"""
 
 import json
 from collections.abc import Collection, Iterable
@@ -26,11 +32,13 @@ def toleration_for(taint: Taint) -> str:
 
 
 def _paste(taints: Collection[Taint]) -> str:
+    """Return a sentence with the tolerations for these taints, ready to paste into a template."""
     verb = "This toleration matches" if len(taints) == 1 else "These tolerations match"
     return f"{verb}: {', '.join(map(toleration_for, taints))}."
 
 
 def _reasons(context: DiagnosisContext, daemonset: DaemonSet, node: Node) -> str:
+    """Return why the template rules the node out. A real node is judged as if it had finished starting."""
     return "; and ".join(
         why_not_eligible(daemonset, node if node.virtual else context.reservations.as_initialized(node))
     )

@@ -1,8 +1,10 @@
 """Accepts TLS connections, caps their number and closes the idle ones.
 
 The API server keeps 25 idle connections to a webhook, and opens a new one for every further review in a
-burst. asyncio's TLS transport allocates large buffers for each connection, and shows none to its owner
-before the handshake has ended. Plain non-blocking sockets are cheaper, and can be counted from the start.
+burst. asyncio's TLS transport allocates large buffers for each connection, and tells the application of a
+connection only after the handshake. Plain non-blocking sockets are cheaper, and can be counted at once.
+
+A review is an AdmissionReview request. It is authenticated if it came to the webhook's secret path.
 """
 
 import asyncio
@@ -22,7 +24,7 @@ UNKNOWN_PEER_TIMEOUT = 10.0
 IDLE_TIMEOUT = 120.0
 """How long an authenticated connection may be idle.
 
-It is longer than the API server keeps one, so that we never close one that it is about to use.
+The API server drops its idle connections sooner, so we never close one that it is about to use.
 """
 
 _BACKLOG = 1024
@@ -94,7 +96,10 @@ class TlsConnection:
 
 
 class TlsListener:
-    """Listens from its construction until `close`. It asks `tls` for each connection's certificate."""
+    """Listens from its construction until `close`.
+
+    It calls `tls` for each new connection, so that a renewed certificate is used without a restart.
+    """
 
     def __init__(
         self, listen: Address, tls: Callable[[], ssl.SSLContext], on_open: Callable[[TlsConnection], None]

@@ -1,9 +1,10 @@
 """Connects rightsize's planners, and passes each NodeClaim to the one that is responsible for it.
 
 rightsize runs beside Karpenter, which can launch nodes that are too small for their DaemonSet pods.
-`SwapPlanner` replaces such a claim with a larger one, and "marks" that with `karpenter.sh/do-not-disrupt`.
-`MarkedClaims` looks after it from then on. `CapacityPlanner` launches nodes for pods that the repair
-component is about to evict, and `LaunchLog` caps each pool's launches.
+`SwapPlanner` creates a larger claim in place of such a one. The new claim is "marked": it has
+`karpenter.sh/do-not-disrupt`, and an annotation that says why. `MarkedClaims` then deletes the original, and
+later removes the mark. `CapacityPlanner` launches nodes for pods that the repair component is about to evict,
+and `LaunchLog` caps each pool's launches.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,11 @@ RIGHTSIZE_KINDS = (*ROOM_KINDS, *FILTER_KINDS, NODE_POOL, NODE_CLAIM)
 
 
 class RightsizePlanner:
-    """Plans for one NodeClaim at a time. `log` and `capacity` plan for pools and for capacity requests."""
+    """Plans for one NodeClaim at a time.
+
+    Callers use `log` to plan for a NodePool, and `capacity` to plan for repair's requests for new nodes.
+    `cap` is the most claims that rightsize may create in one pool in an hour.
+    """
 
     def __init__(self, reservations: ReservationCache, catalog: Catalog, scope: Scope, cap: int) -> None:
         self.fleet = KarpenterFleet(reservations, catalog, scope)

@@ -1,4 +1,15 @@
-"""Checks each NodeClaim that Karpenter creates, and swaps one that is too small for a larger one."""
+"""Checks each NodeClaim that Karpenter creates, and swaps one that is too small for a larger one.
+
+A "miscount" is a daemon that needs more of a node than Karpenter counts for it. That, or a static pod, which
+Karpenter never counts, is what makes a claim too small.
+
+A "mark" is `karpenter.sh/do-not-disrupt` together with `everynode.io/rightsize`, an annotation that records
+why it is there. It keeps Karpenter from consolidating a node to a size that is too small. The larger claim is
+created with a mark, and a node gets one when this module stops its consolidation.
+
+The "launch log" is the NodePool's annotation `everynode.io/rightsize-launches`, which lists rightsize's
+recent attempts to create a claim. Each attempt is written there first, so the hourly cap survives a crash.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 

@@ -18,6 +18,7 @@ from everynode.placement.pod_health import POD_GRACE, PodState, pod_health
 WORKLOAD_GRACE = 5.0
 """A node's workloads must stay unready for this many seconds before they count against the release."""
 _RECHECK = 10.0
+"""Seconds by which the deadline is extended at a time, for an unready pod that is not yet overdue."""
 
 
 class Harm(NamedTuple):
@@ -59,7 +60,8 @@ def judge_node(
 ) -> NodeVerdict:
     """Return the verdict on a node that was Ready when it was updated.
 
-    `is_updated(name)` says whether another node has the new revision.
+    `is_updated(name)` says whether another node has the new revision. Failures count only from the node's
+    update, or from when the rollout was last resumed if that is later.
     """
     node, since = updated.node, max(updated.updated_at, state.resumed_at)
     if not node.ready:
@@ -78,7 +80,10 @@ def judge_node(
 
 
 def _judge_pod(updated: UpdatedNode, since: Instant, soak: float, now: Instant) -> NodeVerdict:
-    """Judge the node's new pod as `everynode wait` does, except that any restart counts as harm."""
+    """Judge the node's new pod: it is harmful if it fails, restarts, or is not Ready by its deadline.
+
+    `pod_health` decides what failing means, as it does for `everynode wait`.
+    """
     pod, name = updated.pod, updated.node.name
     deadline = since + max(soak, POD_GRACE)
     if pod is None or not pod.node:

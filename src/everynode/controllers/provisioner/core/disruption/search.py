@@ -1,6 +1,6 @@
 """The search for nodes to consolidate.
 
-It takes seconds, so it runs between two disruption passes, where it does not delay launches.
+The search takes seconds, so it runs between two disruption passes, where it does not delay launches.
 One pass prepares the search's input. The next pass turns the moves that are still valid into commands.
 
 A pass is one round in which the provisioner plans node removals. A move is one way to save money: some nodes
@@ -24,6 +24,7 @@ class Search:
     """A search that a pass has prepared."""
 
     given: ConsolidationInput
+    """Everything that the solver reads during the search."""
     inputs: object
     """A summary of the cluster. While it stays equal, a search that found nothing is not repeated."""
     claims: frozenset[str]
@@ -69,6 +70,7 @@ class LastSearch(NamedTuple):
     fruitless_for: object = None
     """The search's `inputs` if it examined every candidate and found nothing, and otherwise None."""
     unexamined: frozenset[str] = frozenset()
+    """The candidate nodes that the search did not reach within its limit. The next one begins with them."""
     postponed_since: Instant | None = None
     """When the next search was first put off, because workloads were coming or going."""
     found: FoundMoves | None = None
