@@ -300,3 +300,12 @@ def test_a_second_claim_for_a_stopped_consolidation_is_deleted_and_not_swapped(a
     scene.put(claim("again", cpu, pods=1, created=scene.now))
     scene.step("again")
     assert (scene.names("NodeClaim") == ["old"]) is deleted
+
+
+def test_a_claim_that_looks_like_a_stopped_replacement_is_swapped_if_a_pending_pod_needs_it():
+    scene = replacing("Underutilized")
+    scene.step("small")
+    scene.now += 1
+    scene.put(waiting("replica"), claim("again", "15", pods=1, created=scene.now))
+    scene.step("again")
+    assert {"old", "again"} < set(scene.names("NodeClaim"))

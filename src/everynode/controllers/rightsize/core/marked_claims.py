@@ -12,7 +12,7 @@ Every step is worked out from the mark and the cache, so a new leader carries on
 from collections.abc import Sequence
 
 from everynode.controllers.rightsize.core.fleet import KarpenterFleet
-from everynode.controllers.rightsize.core.marks import restore_mark, unmark
+from everynode.controllers.rightsize.core.marks import delete_with_event, restore_mark, unmark
 from everynode.controllers.rightsize.core.miscounts import Miscounts
 from everynode.model.karpenter import INITIALIZED, LAUNCHED, NODE_CLAIM, NodeClaim, NodePool
 from everynode.model.node_startup import STARTUP_TIMEOUT, claim_is_starting
@@ -78,18 +78,22 @@ class MarkedClaims:
         fleet, replaced = self._fleet, self._replaced(mark)
         if claim.reached(INITIALIZED) is None and not fleet.workloads_on(claim):
             if claim.reached(LAUNCHED) is None and now >= claim.created + LAUNCHES_WITHIN:
-                return _delete(
+                return delete_with_event(
                     claim, f"Karpenter has not launched it after {format_duration(LAUNCHES_WITHIN)}"
                 )
             if not claim_is_starting(claim, now, STARTUP_TIMEOUT):
-                return _delete(claim, f"it has no working node after {format_duration(STARTUP_TIMEOUT)}")
+                return delete_with_event(
+                    claim, f"it has no working node after {format_duration(STARTUP_TIMEOUT)}"
+                )
             if mark.purpose is MarkPurpose.SWAP and any(map(fleet.workloads_on, replaced)):
-                return _delete(claim, f"{replaced[0].name}, which it was to replace, already runs workloads")
+                return delete_with_event(
+                    claim, f"{replaced[0].name}, which it was to replace, already runs workloads"
+                )
         # Until the launch has succeeded, a node that is too small is better than none.
         for old in replaced if claim.reached(LAUNCHED) else ():
             why = f"it is too small, and {claim.name} replaces it"
             if mark.purpose is MarkPurpose.SWAP and fleet.is_new(old, now):
-                return _delete(old, why)
+                return delete_with_event(old, why)
             if deletion := self._delete_if_empty(old, why, now):
                 return deletion
         return None
@@ -113,7 +117,7 @@ class MarkedClaims:
             return None
         if remaining_budget(fleet.cluster, pool, "Empty", now) < 1:
             return None
-        deletion = _delete(claim, why)
+        deletion = delete_with_event(claim, why)
         self._deletions.expect(pool, deletion, now)
         return deletion
 
@@ -161,8 +165,3 @@ class MarkedClaims:
 
 def _smaller_node_holds(mark: RightsizeMark, requests: Resources) -> bool:
     return shortfall(requests, mark.smaller_node_holds).keys().isdisjoint(mark.smaller_node_holds)
-
-
-def _delete(claim: NodeClaim, why: str) -> Delete:
-    event = EventSpec(NODE_CLAIM, claim, "RightsizeRemoved", f"Deleted NodeClaim {claim.name}: {why}")
-    return Delete(NODE_CLAIM, claim, unchanged=True, why=why, events=(event,))

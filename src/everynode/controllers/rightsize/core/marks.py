@@ -1,4 +1,4 @@
-"""Builds the patches that set and remove rightsize's annotations.
+"""Builds the writes that set and remove rightsize's annotations, and that delete a NodeClaim.
 
 rightsize corrects nodes that Karpenter sizes too small for their DaemonSet pods. Its "mark" on a NodeClaim or
 node is `karpenter.sh/do-not-disrupt`, which keeps Karpenter from undoing that, and an annotation of its own.
@@ -20,7 +20,7 @@ from everynode.model.rightsize import (
     without_capacity_request,
 )
 from everynode.placement.evictability import DO_NOT_DISRUPT
-from everynode.reconcile.actions import EventSpec, Patch
+from everynode.reconcile.actions import Delete, EventSpec, Patch
 
 
 def mark_annotations(
@@ -76,3 +76,9 @@ def cleanup_patches(cluster: Store) -> list[Patch]:
         for kind, target, keys in removals
         if keys
     ]
+
+
+def delete_with_event(claim: NodeClaim, why: str) -> Delete:
+    """Return the deletion of a claim, with the Event that gives the reason."""
+    event = EventSpec(NODE_CLAIM, claim, "RightsizeRemoved", f"Deleted NodeClaim {claim.name}: {why}")
+    return Delete(NODE_CLAIM, claim, unchanged=True, why=why, events=(event,))

@@ -20,7 +20,7 @@ from everynode.controllers.rightsize.core.launches import (
     custom_labels,
     name_for,
 )
-from everynode.controllers.rightsize.core.marks import mark_annotations
+from everynode.controllers.rightsize.core.marks import delete_with_event, mark_annotations
 from everynode.controllers.rightsize.core.miscounts import Miscounts
 from everynode.controllers.rightsize.core.sizing import ClaimSizing, TypeFit
 from everynode.model.catalog import InstanceType
@@ -35,7 +35,7 @@ from everynode.model.karpenter import (
 from everynode.model.node_removal import is_being_removed
 from everynode.model.nodes import INSTANCE_TYPE, NODE, Node
 from everynode.model.pods import Pod
-from everynode.model.quantities import Resources, describe_resources, larger, total
+from everynode.model.quantities import Resources, describe_resources, larger, shortfall, total
 from everynode.model.records import find_condition
 from everynode.model.rightsize import MarkPurpose, logged_launches
 from everynode.model.selectors import Requirement
@@ -71,8 +71,7 @@ class SwapPlanner:
             return Plan()
         if self._repeats_stopped_replacement(claim):
             why = "Karpenter launched it for a consolidation that has been stopped"
-            event = EventSpec(NODE_CLAIM, claim, "RightsizeRemoved", f"Deleted NodeClaim {claim.name}: {why}")
-            return Plan([[Delete(NODE_CLAIM, claim, unchanged=True, why=why, events=(event,))]])
+            return Plan([[delete_with_event(claim, why)]])
         if not self._miscounts.possible(pool, claim.created):
             return Plan()
         wait = Plan(wake_at=now + RECHECK_AFTER)
@@ -189,6 +188,7 @@ class SwapPlanner:
         """Return whether the claim is for the same pods as a replacement that was deleted a moment ago.
 
         Until Karpenter notices that deletion, it launches again for the pods on the nodes that it tainted.
+        If a pending pod would fit on the claim, it may be for that pod, and is left alone.
         """
         stopped = self._stopped.get(claim.pool)
         return (
@@ -196,6 +196,11 @@ class SwapPlanner:
             and claim.uid != stopped.uid
             and claim.requests == stopped.requests
             and 0 <= claim.created - stopped.created <= _SAME_COMMAND
+            and all(
+                shortfall(pod.requirements.requests, claim.requests)
+                for pod in self._cluster.unbound_pods()
+                if pod.is_workload
+            )
         )
 
     def _stop_consolidation(self, replacement: NodeClaim, small: TypeFit, nodes: Sequence[Node]) -> Plan:
