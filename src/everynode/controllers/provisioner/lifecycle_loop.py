@@ -55,6 +55,8 @@ class LifecycleLoop:
             context, self._plan, metrics.counting(self._lifecycle.record_outcomes)
         )
         self._calls: WorkQueue[str] = WorkQueue()
+        self._terminated_leaks: set[str] = set()
+        """The provider IDs of the leaked machines that are shutting down, and that still have a Node."""
         self.zones: Sequence[str] = ()
         context.cluster.subscribe(NODE_CLAIM, self._on_claim)
         context.cluster.subscribe(NODE, self._on_node)
@@ -201,13 +203,17 @@ class LifecycleLoop:
     async def _collect_garbage(self, before: Instant) -> None:
         """Terminate machines without a NodeClaim, and delete NodeClaims without a machine."""
         executor = self._context.executor
-        found = collect_garbage(self._state, await self._launcher.machines(), self._launcher.scheme, before)
+        machines = await self._launcher.machines()
+        self._terminated_leaks = set(filter(self._state.node_with, self._terminated_leaks))
+        found = collect_garbage(self._state, machines, self._launcher.scheme, before, self._terminated_leaks)
         self._metrics.count(await executor.run(Plan([found.actions] if found.actions else (), found.events)))
         for machine in found.leaked:
-            await self._launcher.terminate(machine)
+            has_gone = await self._launcher.terminate(machine)
             self._metrics.leaks.inc()
             log.warning("terminated a machine that no NodeClaim owns", extra={"machine": machine.provider_id})
-            if node := self._state.node_with(machine.provider_id):
+            if not has_gone:
+                self._terminated_leaks.add(machine.provider_id)
+            elif node := self._state.node_with(machine.provider_id):
                 await executor.do(Delete(NODE, node, why="its machine had no NodeClaim"))
 
     def _report_failure(self, call: str, error: LauncherFailed, **about: str) -> None:

@@ -6,6 +6,7 @@ from everynode.controllers.provisioner.core.disruption.candidates import SETTLED
 from everynode.controllers.provisioner.core.pools import plan_pool_update
 from everynode.model.disruption_commands import command_of
 from everynode.model.karpenter import LIFECYCLE_LABELS
+from everynode.model.planned_moves import moves_of
 from everynode.model.times import parse_instant
 from everynode.placement.scope import Scope
 from tests.support import objects
@@ -386,6 +387,14 @@ def test_a_search_waits_a_minute_at_most_for_other_nodes_to_settle(busy_for, sta
         if writes:
             break
     assert (second, writes) == (starts_after, ["DisruptionStarted n"])
+
+
+@pytest.mark.parametrize("healthy", [True, False])
+def test_pods_are_not_moved_to_a_node_that_fails_a_health_check(healthy):
+    other = claim("o", types=("large",)), node("o", "large", cpu="8", checks={"KernelReady": healthy})
+    scene = Scene(consolidating(), *OVERSIZED, *other, workload("pinned", "o", cpu="1", annotations=KEPT))
+    assert chosen(scene, T0 + SETTLED_AFTER) == UNDERUTILIZED
+    assert ("o" in moves_of(scene.state.claims["n"])) is healthy
 
 
 MOVED_AT = T0 + SETTLED_AFTER + 1

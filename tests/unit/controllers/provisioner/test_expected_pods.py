@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from everynode.controllers.provisioner.core.expected_pods import KEEP_EMPTY_FOR, expected_pods
+from everynode.controllers.provisioner.core.provisioning import build_input, solve_input
 from everynode.model.fingerprints import fingerprint
 from everynode.model.karpenter import NODE_CLAIM
 from everynode.model.nodes import INSTANCE_TYPE
@@ -114,3 +115,13 @@ def test_a_new_node_stays_empty_for_a_while_if_pods_are_expected(replicas, kept_
     scene.remove("Pod", "web-0")
     scene.put(web(replicas))
     assert next(at for at in (0, KEEP_EMPTY_FOR - 1, KEEP_EMPTY_FOR) if scene.disrupt(T0 + at)) == kept_for
+
+
+def test_nothing_is_launched_if_the_pending_pods_go_while_the_solver_runs():
+    scene = Scene(pool(), web(11), pending())
+    solver_input = build_input(scene.state, scene.cloud(T0), T0)
+    solution = solve_input(solver_input)
+    assert len(solution.launches) > 1
+    scene.remove("Pod", "web-0")
+    scene.carry_out(scene.provisioning.apply_solution(solver_input, solution, T0), T0)
+    assert scene.created == []

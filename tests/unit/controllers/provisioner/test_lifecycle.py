@@ -317,3 +317,11 @@ def test_sweep(manifests, machines, leaked, rest):
 @pytest.mark.parametrize(("scheme", "before"), [("other:///", T0), ("test:///", T0 - 200)])
 def test_a_claim_of_another_launcher_or_just_launched_is_not_missed(scheme, before):
     assert collect_garbage(Scene(claim(stages=1)).state, [], scheme, before).actions == []
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_the_node_of_a_leaked_machine_is_deleted_only_once_the_machine_has_gone(listed):
+    state = Scene(node(ready=False)).state
+    machines = [machine(shutting_down=True)] if listed else []
+    found = collect_garbage(state, machines, "test:///", T0, terminated=["test:///n"])
+    assert [each.kind.name for each in found.actions] == ([] if listed else ["Node"])

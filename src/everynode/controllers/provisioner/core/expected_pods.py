@@ -58,7 +58,7 @@ def growing_replicasets(cluster: Store) -> Iterator[tuple[ReplicaSet, list[Pod]]
     if RESOURCE_QUOTA in cluster.unavailable:
         return
     with_quota = {quota.namespace for quota in cluster.table(RESOURCE_QUOTA).values()}
-    for _, replicaset in sorted(cluster.table(REPLICASET).items()):
+    for _, replicaset in sorted(each for each in cluster.table(REPLICASET).items() if each[1].replicas):
         if replicaset.namespace in with_quota or replicaset.deleted or replicaset.condition(REPLICA_FAILURE):
             continue
         tried = [

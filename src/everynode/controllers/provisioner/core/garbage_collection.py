@@ -22,12 +22,17 @@ class GarbageCollection(NamedTuple):
 
 
 def collect_garbage(
-    state: ClusterState, machines: Collection[Machine], scheme: str, before: Instant
+    state: ClusterState,
+    machines: Collection[Machine],
+    scheme: str,
+    before: Instant,
+    terminated: Collection[str] = (),
 ) -> GarbageCollection:
     """Compare the launcher's machines with the NodeClaims, and return what to clean up.
 
     Only what was launched `before` that time is considered, because both the cloud's lists and our watches
-    lag. `scheme` is the prefix of the launcher's provider IDs.
+    lag. `scheme` is the prefix of the launcher's provider IDs. `terminated` holds the provider IDs of leaked
+    machines that were shutting down. Their Nodes are deleted only now, so that no pod runs twice.
     """
     found = GarbageCollection([], [], [])
     claims = {claim.uid: claim for claim in state.claims.values()}
@@ -49,6 +54,9 @@ def collect_garbage(
             found.leaked.append(machine)
 
     live = {machine.provider_id for machine in machines}
+    for provider_id in sorted(set(terminated) - live):
+        if node := state.node_with(provider_id):
+            found.actions.append(Delete(NODE, node, why="its machine had no NodeClaim"))
     for claim in claims.values():
         launched, node = claim.reached(LAUNCHED), state.node_with(claim.provider_id)
         listable = claim.ours and claim.provider_id.startswith(scheme) and launched and launched < before

@@ -96,7 +96,7 @@ def solve_input(solver_input: SolverInput) -> Solution:
     wider = solve(solver_input.with_expected)
     placed = {pod.uid for pod in solver_input.snapshot.pods} - {each.pod.uid for each in solution.unplaced}
     if any(each.pod.uid in placed for each in wider.unplaced):
-        return solution
+        return solve(solver_input.snapshot)
     return Solution(wider.launches, solution.on_existing, solution.unplaced, solution.lower_bound)
 
 
@@ -167,6 +167,8 @@ class Provisioning:
         backoff = LaunchBackoff(state, solver_input.pods, solver_input.claims_without_capacity, now)
         claims_starting = any(state.is_starting(claim, now) for claim in state.claims.values())
         real = {pod.uid for pod in solver_input.snapshot.pods}
+        # Pods are expected only because others are pending, so the guess ends when all of those have gone.
+        any_pending = any(not pod.node and not self._has_changed(pod) for pod in solver_input.snapshot.pods)
 
         def needs_launch(pod: Pod) -> bool:
             # Do not launch again for a pod that has a NodeClaim while claims are still starting: if another
@@ -176,7 +178,7 @@ class Provisioning:
                 has_claim
                 or pod.node in solver_input.in_commands
                 or _backoff_reason(backoff, pod, now)
-                or (pod.uid in real and self._has_changed(pod))
+                or (self._has_changed(pod) if pod.uid in real else not any_pending)
             )
 
         by_pool = defaultdict(list)

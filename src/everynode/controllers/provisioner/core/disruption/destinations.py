@@ -1,4 +1,4 @@
-"""Decides whether a node is ready to receive moved pods: it is initialized, and its daemons are Ready.
+"""Decides whether a node is ready to receive moved pods: it is initialized and healthy, with Ready daemons.
 
 Before the provisioner drains a node, it waits until the nodes that are to take its pods pass this check.
 Otherwise those pods could start where a DaemonSet that they rely on, such as a log agent, is not running yet.
@@ -26,13 +26,15 @@ class DestinationRules:
         node = self._state.node_named(name)
         if node is None or not self._state.is_initialized(node):
             return f"{name} is not initialized"
+        if node.failed_checks:
+            return f"{node.name} has {node.failed_checks[0].type}=False"
         daemon = self.awaited_daemon(node)
         return f"DaemonSet {daemon.key} has no Ready pod on {node.name}" if daemon else ""
 
-    def lacking_daemons(self) -> set[str]:
-        """Return the initialized nodes on which a daemon is not Ready."""
+    def unusable(self) -> set[str]:
+        """Return the initialized nodes that are unhealthy, or on which a daemon is not Ready."""
         nodes = filter(self._state.is_initialized, self._state.cluster.nodes.values())
-        return {node.name for node in nodes if self.awaited_daemon(node)}
+        return {node.name for node in nodes if node.failed_checks or self.awaited_daemon(node)}
 
     def awaited_daemon(self, node: Node) -> Daemon | None:
         """Return a daemon that should be Ready on the node and is not, if there is one."""

@@ -240,8 +240,8 @@ class CommandSelector:
         )
 
     def _unusable_destinations(self) -> set[str]:
-        """Return the nodes that lack a daemon, except new ones that pods are already planned for."""
-        return self._context.not_nominated(self._context.destinations.lacking_daemons())
+        """Return the nodes that are unhealthy or lack a daemon, except new ones that await planned pods."""
+        return self._context.not_nominated(self._context.destinations.unusable())
 
     def _in_backoff(self, candidate: Candidate) -> bool:
         backoff = current_backoff(candidate.pool, candidate.claim)
