@@ -13,10 +13,9 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from msgspec import Raw
-from msgspec.structs import astuple
 
 from everynode.files.kubectl_lists import KubectlList
 from everynode.model.pod_requirements import PodRequirements
@@ -89,12 +88,8 @@ def _decode_part(part: KubectlList) -> bytes:
             examples[pod.requirements] = item
         items.append(pod or item)
     pickler = pickle.Pickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {
-        # Equal requirements must be the same object, so the parent decodes one pod that has them.
-        PodRequirements: lambda each: (_requirements_in, (bytes(examples[each]),)),
-        # By default, a pod is pickled with its field names, and takes several times as long to load.
-        Pod: lambda each: (_pod_from, astuple(each)),
-    }
+    # Equal requirements must be the same object, so the parent gets them by decoding one pod that has them.
+    pickler.dispatch_table = {PodRequirements: lambda each: (_requirements_in, (bytes(examples[each]),))}
     pickler.dump(items)
     return pickled.getvalue()
 
@@ -106,10 +101,6 @@ def _dumped_pod(item: Raw) -> Pod | None:
     except Undecodable:
         return None
     return pod if pod and pod.uid and pod.name else None
-
-
-def _pod_from(*values: Any) -> Pod:
-    return Pod(**dict(zip(Pod.__struct_fields__, values, strict=True)))
 
 
 def _requirements_in(pod: bytes) -> PodRequirements:

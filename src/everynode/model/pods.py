@@ -49,8 +49,11 @@ _KEPT_ANNOTATIONS = (
 )
 
 
-class Pod(Object, frozen=True, kw_only=True):
-    """A pod. Only the annotations that affect scheduling and disruption are kept."""
+class Pod(Object, frozen=True):
+    """A pod. Only the annotations that affect scheduling and disruption are kept.
+
+    Its fields are not keyword-only, because such a struct takes several times as long to unpickle.
+    """
 
     requirements: PodRequirements
     node: str
@@ -60,8 +63,6 @@ class Pod(Object, frozen=True, kw_only=True):
 
     That affinity is left out of `requirements`, so that all the pods of a DaemonSet share one object.
     """
-    claims: tuple[str, ...] = ()
-    """The names of its PersistentVolumeClaims, those of ephemeral volumes included."""
     has_local_storage: bool
     grace_period: int
     """Its grace period in seconds: the spec's at first, and that of the deletion once it is being deleted."""
@@ -81,6 +82,8 @@ class Pod(Object, frozen=True, kw_only=True):
     restarts: int = 0
     """The highest restart count among its containers."""
     container_failure: ContainerFailure | None = None
+    claims: tuple[str, ...] = ()
+    """The names of its PersistentVolumeClaims, those of ephemeral volumes included."""
     ephemeral_claims: tuple[str, ...] = ()
     """The `claims` of its generic ephemeral volumes, which the pod must own."""
     unready_since: Instant | None = None

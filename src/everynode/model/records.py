@@ -90,7 +90,7 @@ class ApiMeta(ApiStruct, frozen=True):
         }
 
 
-class Object(msgspec.Struct, frozen=True, gc=False, kw_only=True):
+class Object(msgspec.Struct, frozen=True, gc=False):
     """The base class of every cached object: its metadata, with times as `Instant`s."""
 
     namespace: str
