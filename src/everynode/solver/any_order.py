@@ -9,6 +9,13 @@ Consolidation asks this about the pods of the nodes that it would remove. A "gro
 scheduling rule can tell apart, and an "open" node is one that may get more pods. A "domain" is the nodes that
 share a value of a topology key, such as a zone. In the arrays, `kind` is the index of a group, and `place` is
 the index of an open node.
+
+The proof looks at the last pod of each group to be scheduled, and assumes the worst of all the others:
+
+1. List the open nodes on which the pod passes the filters now (`_usable`).
+2. Show that the other pods are too few or too small to block all of those nodes (`_cannot_be_blocked`).
+3. If several moving pods compete for domains through spread or anti-affinity, do step 2 for each domain
+   instead. Then show that the domains that pass it allow all of those pods (`_domains_take`).
 """
 
 from collections import defaultdict
@@ -66,6 +73,7 @@ class _WorstCase:
         self._state = PlanState(snapshot, OfferingTable(replace(snapshot, pools=()), groups), groups)
         self._open = self._state.open_nodes()
         self._need = np.array([self._state.table.need[group] for group in groups])
+        """group × resource: the requests of one pod."""
         self._counts = np.array([len(group.pods) for group in groups], dtype=float)
         by_rules: dict[object, Flags] = {}
         for group in groups:
@@ -103,10 +111,12 @@ class _WorstCase:
         usable = self._admitted[kind] & (nodes.free >= self._need[kind]).all(axis=1)
         for blocked in self._state.topology_filters(group).blocked_domains() if group.has_topology else ():
             if not hostname_only or blocked.topology_key.key == HOSTNAME:
+                # Look up each node's domain, and drop the nodes whose domain the rule forbids.
                 usable &= ~blocked.closed[blocked.topology_key.by_row[nodes.topology_rows]]
         # The arrays cover labels, taints and resources. Any other filter is run on each remaining node.
         unchecked = [each for each in group.filters if not isinstance(each, NodeFilter | NodeResourcesFit)]
         if unchecked or group.sample.pinned_to:
+            # Assume that the volumes of all other groups get attached to the node first.
             others = (each.mounts for each in self._groups if each is not group)
             volumes = Attached().plus(each.attachments for each in others if each).present
             for place in np.flatnonzero(usable).tolist():
@@ -119,6 +129,7 @@ class _WorstCase:
     def _cannot_be_blocked(self, group: PodGroup, places: Indexes) -> bool:
         """Return whether the other pods are too few or too small to keep the pod off all of these nodes."""
         kind = self._groups.index(group)
+        # By group, the other pods that may use at least one of these nodes.
         others = self._counts * self._admitted[:, places].any(axis=1)
         others[kind] = self._counts[kind] - 1
         # A clashing pod can block a node whatever its size, as with a host port or anti-affinity.
@@ -136,6 +147,7 @@ class _WorstCase:
         """
         topology, filters = self._state.topology(), self._state.topology_filters(group)
         nodes, placed = [self._open.nodes[place].node for place in places], list[Pod]()
+        # Put stand-in pods in the simulated topology one at a time, and take them out again afterwards.
         while len(placed) < pods:
             rules = [each for each in filters.blocked_domains() if each.topology_key.key != HOSTNAME]
             allowed = (
@@ -164,6 +176,7 @@ def _outlasts(slack: Floats, need: Floats, counts: Floats, clashing: int) -> boo
     if len(slack) <= clashing:
         return False
     demand = counts @ need
+    # A node with room for all the other pods at once can be blocked only by a clashing pod.
     if (slack >= demand).all(axis=1).sum() > clashing:
         return True
     shares = need / np.maximum(demand, 1)

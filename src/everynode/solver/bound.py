@@ -3,6 +3,10 @@
 The bound respects each offering's room beside its daemons, the nodes that each pod may use, and pods of which
 a node can hold only one. It ignores weights, limits, `minValues` and topology spread, which can only raise
 the cost.
+
+An "offering" is a node that a NodePool could launch. A "group" is a set of interchangeable pods, and `kind`
+is a group's index in the arrays. The bound is the cost of a packing in which pods and nodes can be divided
+(`relaxation.py`). It may use any number of each offering, and the free room of existing nodes at no cost.
 """
 
 from collections import defaultdict
@@ -28,6 +32,7 @@ def lower_bound(snapshot: Snapshot, state: PlanState) -> float:
     placed = {group: count for group, left in state.waiting.items() if (count := len(group.pods) - left)}
     counts = np.array(list(placed.values()), dtype=float)
     need = np.array([table.need[group] for group in placed])
+    # For each kind, the most pods that the rules allow on one node.
     cap = np.where([group.one_per_node for group in placed], 1, counts)
     allowed = np.array([table.usable(group) for group in placed])
     offerings, _ = problem_for(need, np.maximum(table.room, 0), table.price, allowed, cap, {})
@@ -35,6 +40,7 @@ def lower_bound(snapshot: Snapshot, state: PlanState) -> float:
 
     nodes = [existing for existing in snapshot.nodes if existing.open]
     free = np.maximum(table.matrix([existing.free for existing in nodes]), 0)
+    # `capacity` (existing node × kind) is how many pods fit. It becomes zero where labels or taints bar them.
     capacity, placed_groups = np.minimum(copies(free, need), cap), list(placed)
     kinds_by_rules = defaultdict[object, list[int]](list)
     for kind, group in enumerate(placed_groups):

@@ -4,6 +4,9 @@ The packing knows nothing about NodePool weights or zones, so these are settled 
 pools of the highest weight that can take it. If an affinity or spread term concerns the pod, it is also
 limited to one topology domain, such as a zone. To choose that domain, the pods are placed one at a time on a
 simulated node in each domain, under the real topology filters.
+
+An "offering" is a node that a NodePool could launch, and `rows` is a boolean mask that selects offerings in
+the `OfferingTable`. A "group" is a set of interchangeable pods.
 """
 
 from dataclasses import dataclass
@@ -42,6 +45,7 @@ class _DomainChoice:
     rank: tuple[float, float]
     """Lower is better: the negated weight of the pool, and then the lowest price."""
     pods: int = 0
+    """How many pods have been assigned here. Among choices of equal rank, the one with the fewest wins."""
 
 
 def compatible_offerings(state: PlanState) -> PodQueue:

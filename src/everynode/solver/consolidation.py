@@ -11,6 +11,9 @@ Every move saves a share of the removed nodes' price, even if each replacement g
 may launch. The cost of the cluster therefore falls with every move, and with fixed pods and prices the moves
 end. The search reads only its input, and counts its effort instead of reading a clock, so the same input
 always gives the same moves.
+
+A "move" is some nodes to remove, with their replacements and the places for their pods. An "allowance" is how
+many more nodes a NodePool's disruption budgets let go now. "Effort" is an estimate of the solver's work.
 """
 
 from collections import Counter
@@ -35,6 +38,7 @@ MOST_NODES_IN_A_MOVE = 20
 _EVICTION_CHARGE = 0.05
 """When moves are compared, each eviction counts as this share of an average pod's hourly cost."""
 _SET_SIZES = (12, 8, 6, 4, 3, 2, 1)
+"""The search tries removing this many of a batch's first nodes, for each size in turn."""
 _MOST_EFFORT = 1150
 """The limit on `MovePlanner.effort`. A batch is not begun if one like the last would exceed it."""
 _EFFORT_FOR_A_BATCH = 600
@@ -111,6 +115,7 @@ class _Search:
     ) -> None:
         schedulers = {pod.requirements.scheduler_name for each in nodes for pod in each.pods}
         self._any_order = not schedulers <= given.following_schedulers
+        """Whether some pod's scheduler ignores our plans, so that a move must fit in any order of binding."""
         self._allowed, self._first = allowed, given.first
         wasted = wasted_shares(snapshot)
 
@@ -133,6 +138,7 @@ class _Search:
 
     def moves(self) -> Iterator[Move]:
         before = 0.0
+        # `effort - before` is what the last batch took. Go on only if one more like it is within the limit.
         while self._queue and 2 * self._planner.effort - before < _MOST_EFFORT:
             batch, before = self._queue[:MOST_NODES_IN_A_MOVE], self._planner.effort
             if (move := self._move_from(batch)) is None:
@@ -167,8 +173,13 @@ class _Search:
     def _best(
         self, nodes: Sequence[Removable], allowed: Counter[str], closed: Collection[str]
     ) -> Move | None:
-        """Try sets of these nodes, and return the move with the highest score. `closed` nodes get no pods."""
+        """Try sets of these nodes, and return the move with the highest score. `closed` nodes get no pods.
+
+        It tries all the nodes, then ever fewer of the first ones, and then the best set so far with each node
+        added or taken out. If the best move launches nodes, it is planned once more with a thorough packing.
+        """
         planner, best = self._planner, None
+        # The (nodes, thorough, evenly) already attempted. The empty set is listed so that it is skipped.
         tried = {(frozenset[str](), False, False)}
         enough = planner.effort + _EFFORT_FOR_A_BATCH
 

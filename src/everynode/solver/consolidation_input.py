@@ -1,4 +1,8 @@
-"""The input of consolidation, and the rules for which nodes it must leave alone."""
+"""The input of consolidation, and the rules for which nodes it must leave alone.
+
+Consolidation makes a cluster cheaper by "moves". Each removes some nodes, and sends their pods to other nodes
+or to cheaper replacements. A "candidate" is a node that the caller offers for removal.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -47,6 +51,7 @@ class ConsolidationInput:
     first: frozenset[str]
     min_saving: float
     budgets: Budgets
+    """The cluster's PodDisruptionBudgets."""
     unjudged: Mapping[Key, str]
     """The candidates' pods that the filters cannot place anywhere, each with the reason."""
 

@@ -1,4 +1,8 @@
-"""Places waiting pods on the nodes that the plan already has, whether they exist or are to be launched."""
+"""Places waiting pods on the nodes that the plan already has, whether they exist or are to be launched.
+
+A "group" is a set of interchangeable pods, and `place` is a node's index among those that may get more pods.
+A `row` of the offering table is a type of node that could be launched, and `rows` is a mask of such rows.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,6 +28,7 @@ class ExistingCapacity:
         self._nodes = self._open.nodes
         fitting = copies(self._open.free, state.table.need[group][None])[:, 0]
         self._counts = np.minimum(fitting, 1 if group.sample.requirements.ports else len(group.pods))
+        """For each node, how many more of the pods may fit. The filters have the last word."""
 
     def has_room(self) -> bool:
         """Return whether any node could take one of the pods, ignoring affinity and spread."""
@@ -52,11 +57,13 @@ class ExistingCapacity:
     def _take_one(self) -> bool:
         allowed = self._counts > 0
         for blocked in self._filters.blocked_domains() if allowed.any() else ():
+            # Look up each node's topology domain, and drop the nodes whose domain the rule forbids.
             allowed &= ~blocked.closed[blocked.topology_key.by_row[self._open.topology_rows]]
         return any(self._put(place, 1) for place in map(int, np.flatnonzero(allowed)))
 
     def _put(self, place: int, pods: int) -> int:
         placed = self._state.put(self._nodes[place], {self._group: pods})
+        # A node whose filters refused a pod is not tried again.
         self._counts[place] = self._counts[place] - pods if placed == pods else 0
         return placed
 
@@ -115,6 +122,7 @@ def enlarge_for(state: PlanState, group: PodGroup) -> bool:
             continue
         rows = table.alternatives(row, planned.load + Counter([group]))
         enough_choice = not table.too_few_values(table.pool[row], rows)
+        # The node gives up its present type, so that type's share of the pool's limits is free again.
         rows &= table.within(headroom + table.size[row])
         if enough_choice and rows.any():
             state.change_type(planned, table.cheapest(rows))

@@ -1,4 +1,8 @@
-"""Groups pods that no scheduling rule can tell apart, and finds the groups that cannot share a node."""
+"""Groups pods that no scheduling rule can tell apart, and finds the groups that cannot share a node.
+
+A "term" is one required pod affinity, anti-affinity or topology spread rule. Its `query` selects pods, and
+its `key` is the topology key. An "offering" is a node that a NodePool could launch.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -125,11 +129,13 @@ def groups_of(snapshot: Snapshot) -> list[PodGroup]:
     # Replicas share their requirements and labels objects, so only one pod of each needs to be matched.
     replicas = defaultdict[object, list[Pod]](list)
     for pod in snapshot.pods:
+        # A pod with volumes is kept apart, because its claims may tie it to other nodes than its siblings.
         own = pod.has_volumes and pod.name
         replicas[pod.requirements, pod.namespace, id(pod.labels), pod.pinned_to, own].append(pod)
     daemon_pods = {daemon.key: simulated_daemon_pod(daemon) for daemon in snapshot.daemons}
     term_keys = _index(snapshot, (pods[0] for pods in replicas.values()), daemon_pods.values())
     labels_of = SimulatedTopology(namespaces=snapshot.namespaces).namespace_labels
+    # Then merge the sets of replicas that have the same rules and are selected by the same terms.
     alike = defaultdict[tuple[Terms, Mounts | None, frozenset[_TermKey], object], list[Pod]](list)
     for pods in replicas.values():
         pod = pods[0]
@@ -182,6 +188,7 @@ def affects_topology_of(groups: Collection[PodGroup], snapshot: Snapshot) -> Cal
 def _record_daemons(groups: Sequence[PodGroup], pods: Mapping[Key, Pod], labels_of: NamespaceLabels) -> None:
     """Fill in each group's relations to DaemonSets. `pods` has a sample pod of each DaemonSet."""
     for key, pod in pods.items():
+        # `imposed` has the daemon's anti-affinity terms, and `selecting` the group's terms that select it.
         imposed = {(term.query, term.key) for term in terms_of(pod).anti_affinity}
         for group in groups:
             selecting = {each for each in _term_keys(group.terms) if each[0].matches(pod, labels_of)}

@@ -1,4 +1,9 @@
-"""Chooses the exact offering for each new node, and the alternatives to try if it has no capacity."""
+"""Chooses the exact offering for each new node, and the alternatives to try if it has no capacity.
+
+An "offering" is one instance type of a NodePool, with a zone and a capacity type. The plan gives each new
+node only a `row` of the offering table, which stands for all the offerings that the pods cannot tell apart.
+`rows` is a boolean mask over that table, and a node's `load` is the pods that are planned for it.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -61,6 +66,7 @@ def _for_min_values(table: OfferingTable, pool: int, have: list[Offering], rows:
     """Return the further offerings that are needed to satisfy the pool's `minValues`."""
     more: list[Offering] = []
     for key, least in table.minimums[pool]:
+        # None stands for a missing label. It is always in the set, so the test below is `>` and not `>=`.
         values = {offering.labels.get(key) for offering in (*have, *more)} | {None}
         for row in table.cheapest_first(rows & table.within(table.headroom)):
             if len(values) > least:

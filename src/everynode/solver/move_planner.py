@@ -1,4 +1,9 @@
-"""Plans the move that removes a given set of nodes, with the solver that plans launches."""
+"""Plans the move that removes a given set of nodes, with the solver that plans launches.
+
+A "move" says which nodes go, which are launched in their place, and where each evicted pod lands. `any_order`
+is set when the pods' scheduler does not follow that plan. A move is then safe only if the pods fit wherever
+the scheduler puts them (`any_order.py`).
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
@@ -29,6 +34,7 @@ class MovePlanner:
     def __init__(self, snapshot: Snapshot, min_saving: float, *, any_order: bool) -> None:
         self._min_saving, self._any_order = min_saving, any_order
         self._known_rows = KnownRows()
+        """The nodes that the NodePools could launch, cached between runs of the solver."""
         self._set(snapshot)
         self._cluster_pods = sum(len(each.pods) for each in snapshot.nodes)
         self.effort = 0.0
@@ -81,6 +87,7 @@ class MovePlanner:
         if not (move.launches and any(pod.requirements.spread for pod in snapshot.pods)):
             return True
         self._count(snapshot)
+        # Solve again with no NodePool to launch from. Each node must still get as many pods as were planned.
         solution = solve(replace(snapshot, pools=()))
         return all(
             len(each.nominated) == len(solution.on_existing.get(each.node.name, ()))

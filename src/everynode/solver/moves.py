@@ -58,6 +58,7 @@ def within_price(launches: Sequence[Launch], limit: float) -> tuple[Launch, ...]
     needed = [_least_ceiling(launch) for launch in launches]
     if sum(needed) > limit:
         return None
+    # Share the limit among the launches, in proportion to the least that each one needs.
     factor = limit / sum(needed) if any(needed) else 1.0
     return tuple(
         replace(

@@ -3,6 +3,10 @@
 The pods are first packed for the lowest price, ignoring limits. If that exceeds a pool's limits, the pool's
 pods are packed again with a penalty on the price of types that use much of the limit. If no penalty is
 enough, the last pods of the queue are left out.
+
+An "offering" is a node that a NodePool could launch. `row` is its index in the `OfferingTable`, and `rows` is
+a mask of several. The "queue" lists numbers of pods, each with the rows that they may use. "Headroom" is what
+a pool's limits still allow. To the packing, a node is a "bin", and pods that it can treat alike are a "kind".
 """
 
 from collections import Counter, deque
@@ -57,6 +61,7 @@ def _without_excess(
     if not table.limited:
         yield from queue
         return
+    # `left` is the remaining headroom of each set of pools. Entries that use the same pools share one array.
     left: dict[bytes, Floats] = {}
     asked: dict[CompatibleOfferings, tuple[Floats, Floats]] = {}
     for compatible, count in queue:
@@ -122,6 +127,7 @@ def _part_for(table: OfferingTable, queue: PodQueue, packed_nodes: Sequence[_Pac
 def _within_limits(table: OfferingTable, queue: PodQueue, pool: int, headroom: Floats) -> list[_PackedNode]:
     """Pack the pods of one pool within its limits, at a higher price or without the last pods."""
     share, own = (table.size / np.maximum(headroom, 0.5)).max(axis=1), table.pool == pool
+    # Scale each row's share of the tightest limit, so that the pool's shares add up to its prices.
     in_money = share * (table.price[own].sum() or 1) / share[own].sum()
     tries = []
     for penalty in _LIMIT_PENALTIES:
@@ -153,6 +159,7 @@ def _packed(table: OfferingTable, queue: PodQueue, price: Floats, *, thorough: b
 
 def _independent_parts(by_kind: Sequence[_Waiting]) -> list[list[_Waiting]]:
     """Split the kinds into parts that have no offering in common, such as the pods of different zones."""
+    # Each part is the rows that its kinds may use, and those kinds. A kind merges all parts that it overlaps.
     parts: list[tuple[Flags, list[int]]] = []
     for kind, waiting in enumerate(by_kind):
         rows = waiting[0][0].rows

@@ -1,4 +1,8 @@
-"""The offerings of all NodePools as numpy arrays, so that a pod can be tested against all of them at once."""
+"""The offerings of all NodePools as numpy arrays, so that a pod can be tested against all of them at once.
+
+An "offering" is a node that could be launched: one instance type of a NodePool, with a zone and a capacity
+type. Its "overhead" is what daemons and static pods take on it. A "group" is a set of interchangeable pods.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -33,6 +37,7 @@ class OfferingRows:
         self.equivalents: list[list[Offering]] = []
         """For each row, all the offerings that it represents."""
         self.classes: list[int] = []
+        """For each row, the index of its class in `samples`."""
         self.pools: list[int] = []
         """For each row, the index of its pool in `Snapshot.pools`."""
         self.samples: list[tuple[Offering, Node]] = []
@@ -52,6 +57,7 @@ class OfferingRows:
             listed = offering.type
             observed = tuple(pool.observations.late_labels_by_type.get(listed.name, {}).items())
             daemons = tuple(key for key in related if key in offering.overhead.daemons)
+            # Offerings with one signature form a class. With the same type and overhead too, they form a row.
             signature = (observed, tuple(offering.overhead.ports), daemons, *map(offering.labels.get, keys))
             figures = listed.name, listed.price, tuple(offering.allocatable.items())
             equivalents = rows.setdefault((figures, id(offering.overhead), signature), [])
@@ -102,6 +108,7 @@ class OfferingTable:
         self._class: Indexes = np.array(rows.classes, dtype=np.intp)
         self.pool: Indexes = np.array(rows.pools, dtype=np.intp)
         self.weight = np.array([pool.weight for pool in self.pools])[self.pool]
+        """For each row, the `spec.weight` of its NodePool."""
         self.price: Floats = np.array([offering.type.price for offering in offerings])
         self._by_price = np.argsort(self.price, kind="stable")
 
@@ -123,6 +130,7 @@ class OfferingTable:
         """For each row, whether the node is large enough for its daemons."""
 
         self.limited = sorted({name for pool in self.pools for name in pool.limits})
+        """The resources on which any NodePool has a limit."""
         sizes = [usage_of([offering.type.capacity]) if self.limited else {} for offering in offerings]
         self.size = self.matrix(sizes, self.limited)
         """row × limited resource: what one node counts as against its pool's limits."""
@@ -208,6 +216,7 @@ class OfferingTable:
         if (known := self._domains.get(tuple(keys))) is None:
             combined = np.zeros(len(self.price), dtype=np.intp)
             for key in keys:
+                # Pair the number so far with this label's, and renumber the pairs from zero.
                 combined = np.unique(combined * (len(combined) + 1) + self.codes(key), return_inverse=True)[1]
             known = self._domains[tuple(keys)] = [combined == code for code in np.unique(combined)]
         return known

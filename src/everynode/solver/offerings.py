@@ -2,6 +2,9 @@
 
 An instance type fixes some labels, such as the architecture. The pool chooses the others, such as the zone
 and the capacity type, within its requirements. Each combination is one offering.
+
+The labels that the pool's template and the type fix are a node's "own" labels, and one choice of the others
+is a "variant". "Late labels" are those that a node gets only after it has registered.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -72,6 +75,7 @@ def offerings_of(
             labels = {**variant, **own}
             if snapshot.unavailable and _is_unavailable(snapshot.unavailable, labels):
                 continue
+            # Nodes that agree on every label that a DaemonSet selects run the same daemons.
             signature = (observed, *map(labels.get, daemon_keys))
             if signature not in overheads:
                 overheads[signature] = _overhead(
@@ -190,7 +194,10 @@ def _variants(pool: NodePool, snapshot: Snapshot, asked: Mapping[str, Collection
 def _values(
     key: str, own: Sequence[Requirement], zones: Sequence[str], asked: Collection[str]
 ) -> list[str | None]:
-    """Return the values that the requirements allow for a label, best first. None means no such label."""
+    """Return the values that the requirements allow for a label, best first. None means no such label.
+
+    `own` has the pool's requirements on this key, and `asked` the values that pods select.
+    """
     candidates: list[str | None] = [value for each in own if each.operator == "In" for value in each.values]
     if key == CAPACITY_TYPE:
         candidates = sorted(candidates, key=lambda value: value != _SPOT) or [_ON_DEMAND]
@@ -201,6 +208,8 @@ def _values(
     elif not candidates and key in _DEFAULT_LABELS:
         candidates = [_DEFAULT_LABELS[key]]
     elif not candidates:
+        # No `In` lists the values. Try no label, the pods' values, numbers near a Gt or Lt bound, and a
+        # made-up value, which satisfies Exists.
         bounds = [int(value) for each in own for value in each.values if value.isdecimal()]
         candidates = [
             None,

@@ -9,6 +9,10 @@
    column generation searches for better patterns.
 
 Every bin is built by `fill`, so the result is valid even if a linear program is inexact.
+
+A "bin" is one node, and an "offering" is a type of bin with a price. A "kind" is a set of identical pods, and
+a "pattern" is how many pods of each kind one bin holds. A kind's "value" is what one more such pod would cost
+in the relaxation. `left` counts the pods of each kind that are not in a bin yet.
 """
 
 from dataclasses import replace
@@ -24,12 +28,15 @@ from everynode.solver.repacking import repacked
 _GOOD_ENOUGH = 1.04
 """The search stops once the cost is within this factor of the lower bound."""
 _TOLERANCE = 0.015
+"""The relaxation is solved to within this share of its optimum."""
 _BATCH = 0.35
 """The share of an offering's remaining bins that get the same pattern."""
 _GREEDY_OFFERS = 12
+"""How many offerings the greedy packing tries for each bin."""
 _MOST_ROUNDINGS = 4
 _PRICING_ROUNDS = 25
 _PRICED_OFFERS = 24
+"""How many offerings each round of column generation builds patterns for."""
 _MOST_KINDS_FOR_COLUMNS = 400
 _MOST_KINDS_FOR_INTEGERS = 16
 _MERGE_CANDIDATES = 12
@@ -91,6 +98,7 @@ def _round_down(problem: PackingProblem, left: Floats, relaxed: Relaxed) -> list
     value = _positive_values(relaxed)
     for offering in np.flatnonzero(relaxed.bins > 0.999).tolist():
         only = np.array([offering])
+        # `quota` is the pods that this offering has yet to take, and `wanted` the bins it has yet to fill.
         quota = np.minimum(np.round(relaxed.assigned[offering]), left)
         wanted = relaxed.bins[offering] + 0.001
         while wanted >= 1 and quota.any():
@@ -180,6 +188,7 @@ def _generate_columns(problem: PackingProblem, counts: Floats, start: list[Bin])
     """
     program, columns, seen = Program(), list[Bin](), set[tuple[int, bytes, bytes]]()
     program.add_rows(counts)
+    # Prices are divided by that of an average bin, to keep the program's numbers near 1.
     unit = problem.cost(start) / len(start)
 
     def add(candidates: list[Bin]) -> bool:
@@ -228,6 +237,7 @@ def _patterns(problem: PackingProblem, counts: Floats, value: Floats, round_: in
     if not len(offerings):
         return []
     kinds = np.flatnonzero(counts)
+    # Fill four bins of each offering. One starts empty, and the prime 7919 scatters the others' first kinds.
     offerings = np.tile(offerings, 4)
     rows = np.arange(len(offerings) // 4, len(offerings))
     first = kinds[(round_ * (len(offerings) + 1) + rows * 7919) % len(kinds)]

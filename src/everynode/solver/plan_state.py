@@ -1,4 +1,9 @@
-"""The solver's working state: the existing and new nodes, and how many pods of each group are on them."""
+"""The solver's working state: the existing and new nodes, and how many pods of each group are on them.
+
+A "group" is a set of interchangeable pods. A `row` of the offering table is a type of node that a NodePool
+could launch. The "topology" is a simulated cluster in which spread and pod affinity are checked. A planned
+pod appears there as a "placeholder", which `place` puts on a node and `lift` takes off again.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -34,9 +39,11 @@ class PlannedNode:
 
     node: Node
     free: Floats
+    """The resources that are free now, in the order of `OfferingTable.resources`."""
     ports: Sequence[HostPort]
     """The host ports that were taken before the plan."""
     open: bool
+    """Whether the solver may place more pods on it."""
     attached: Attached = field(default_factory=Attached)
     """The volumes that were attached before the plan."""
     available: Resources = field(default_factory=dict)
@@ -122,7 +129,9 @@ class PlanState:
         self._snapshot = snapshot
         self._serial = count()
         self._not_in_topology: list[PlannedNode] = []
+        """The nodes that were added or changed since `topology` was last called."""
         self._provisional: list[_Placement] = []
+        """The placements since the last `commit`, of pods that have topology rules."""
         self._open: OpenNodes | None = None
 
     @cached_property

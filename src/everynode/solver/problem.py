@@ -3,6 +3,8 @@
 The packing modules use these words. A *kind* is a set of identical pods. An *offering* is a type of bin, with
 a price and an amount of each resource. A *bin* is one node. A *pattern* gives, for every kind, how many of
 its pods are in one bin.
+
+A kind's *value* is what packing one of its pods is worth, usually its price in the linear relaxation.
 """
 
 from collections.abc import Callable, Mapping
@@ -102,6 +104,7 @@ def _undominated(
     room: Floats, price: Floats, accepts: NDArray[Any], is_within: Callable[[Any, Any], Flags]
 ) -> Indexes:
     """Return the offerings, cheapest first, for which no cheaper one has as much room and accepts as much."""
+    # Keep the cheapest offering that is left, drop all those that it can replace, and repeat.
     left, kept, by_resource = np.lexsort((-room.sum(axis=1), price)), [], room.T.copy()
     left = left[np.asarray(accepts.any(axis=1))[left]]
     while len(left):
@@ -132,6 +135,7 @@ def value_ceiling(problem: PackingProblem, left: Floats, value: Floats) -> Float
     ceiling: Floats = most @ value[kinds]
     for resource in range(problem.need.shape[1]):
         need = np.maximum(problem.need[kinds, resource], 1e-9)
+        # Take the kinds with the most value per unit first. `available` is the room that earlier kinds leave.
         order = np.argsort(-value[kinds] / need, kind="stable")
         amounts = most[:, order] * need[order]
         available = problem.room[:, resource, None] + 1e-3 - (amounts.cumsum(axis=1) - amounts)
@@ -156,6 +160,7 @@ def fill(
     takes. A `bulk` above zero favours large pods, which saves the small ones for the last gaps.
     """
     patterns = np.zeros((len(offerings), len(value))) if start is None else start.copy()
+    # `spare` (bin × kind) is how many more pods each bin may take. Below, `rows` has the unfinished bins.
     spare = np.minimum(problem.most[offerings] - patterns, left)
     if start is not None and problem.clashes:
         for row, kind in zip(*np.nonzero(start), strict=True):
@@ -183,6 +188,7 @@ def fill(
                 best[unfinished],
             )
             here = here[: len(rows)]
+        # To save steps, add as many pods as fit in 40% of the remaining room, and at least one.
         taken = np.minimum(np.maximum(np.floor(0.4 / share[here, best]), 1), spare[here, best])
         patterns[rows, kinds[best]] += taken
         spare[here, best] -= taken

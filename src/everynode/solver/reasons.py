@@ -1,4 +1,8 @@
-"""Explains why a pod is unplaced, and why a NodePool can launch no node."""
+"""Explains why a pod is unplaced, and why a NodePool can launch no node.
+
+An "offering" is a node that a NodePool could launch, and `rows` is a boolean mask that selects offerings in
+the `OfferingTable`. A "group" is a set of interchangeable pods, which all get the same message.
+"""
 
 import numpy as np
 

@@ -4,6 +4,13 @@ A linear program chooses how many bins of each offering to use, and how many pod
 each offering. The pods that are assigned to an offering must fit in the total room of its bins. The result
 guides the packing. The program's dual values give a price for each kind of pod and for each unit of a
 resource, from which `_proven_bound` derives a lower bound on the cost of any packing.
+
+A "bin" is one node, an "offering" is a type of bin, and a "kind" is a set of identical pods. In the arrays:
+
+- `need` (kind × resource) is what one pod requests, and `room` (offering × resource) is what one bin holds.
+- `most` (offering × kind) is how many pods of a kind one bin may hold. A "cap" is a row that enforces it.
+- `value` is the price of one pod of each kind.
+- `worth` is, for each offering, an upper limit on the total value of the pods in one bin.
 """
 
 from dataclasses import dataclass
@@ -61,6 +68,7 @@ def relax(
 
 def _relax_grouped(problem: PackingProblem, counts: Floats, tolerance: float, existing: Flags) -> Relaxed:
     """Solve a smaller problem in which similar kinds are averaged, and prove the bound for the real kinds."""
+    # `sets` gives the merged kind that each kind belongs to, and `share` its part of that one's pods.
     sets, allowed = _similar_kinds(problem)
     totals = np.bincount(sets, counts).astype(float)
     share = counts / np.maximum(totals[sets], 1)
@@ -76,6 +84,7 @@ def _relax_grouped(problem: PackingProblem, counts: Floats, tolerance: float, ex
     # Unit prices are meaningful only for the offerings that are used. The bound is valid for any prices, so
     # it tries the prices of each of those offerings.
     used = grouped.bins > 1e-6
+    # A kind that was merged with others is valued at the lowest price of its requests in a used offering.
     by_unit_price = np.where(most[used] > 0, grouped.unit_price[used] @ problem.need.T, np.inf).min(
         axis=0, initial=np.inf
     )
@@ -158,6 +167,7 @@ def _relax_exactly(problem: PackingProblem, counts: Floats, tolerance: float, ex
     """
     offerings, resources = problem.room.shape
     most = np.minimum(problem.most, counts)
+    # Prices are divided by the median price, and requests by the room, to keep the numbers near 1.
     unit = float(np.median(problem.price[problem.price > 0])) if problem.price.any() else 1.0
     price, per_room = problem.price / unit, 1 / np.maximum(problem.room, 1)
     assignment = _AssignmentProgram(problem.need, per_room, price, most, counts, existing)
@@ -183,10 +193,12 @@ def _relax_exactly(problem: PackingProblem, counts: Floats, tolerance: float, ex
         unit_price = (
             optimum.duals[len(counts) :][: offerings * resources].reshape(offerings, resources) * per_room
         )
+        # `gain` (offering × kind) is what moving one pod to that offering would save at these prices.
         gain = np.where(most > 0, value - unit_price @ problem.need.T, 0)
         bins, assigned = optimum.values[:offerings], assignment.amounts(optimum.values)
         worth = _worth_per_bin(problem, most, value, unit_price, unit_price[bins > 1e-6])
         bound = max(bound, _proven_bound(price, most, counts, existing, value, worth))
+        # `overflow` is the pods that are assigned beyond `most`, because their pair has no cap yet.
         overflow = np.maximum(assigned - most * bins[:, None], 0)
         overfull = (overflow @ value).sum() > optimum.cost * tolerance
         if (bound >= optimum.cost * (1 - tolerance) and not overfull) or assignment.program.work > _MOST_WORK:

@@ -5,8 +5,10 @@ That hardly matters among hundreds of bins, but it adds several percent to a pac
 
 A pod's *value* is what one more such pod would cost in the linear relaxation. The search adds one bin at a
 time, and a partial packing's *waste* is the price of its bins minus the value of their pods. Of the partial
-packings that hold about the same value, only the few with the least waste get another bin. `problem.py`
-defines the words bin, kind, offering and pattern.
+packings that hold about the same value, only the few with the least waste get another bin.
+
+A *bin* is one node, an *offering* is a type of bin, a *kind* is a set of identical pods, and a *pattern* is
+how many pods of each kind one bin holds.
 """
 
 from collections import defaultdict
@@ -22,6 +24,7 @@ _LEAST_WASTE = 0.01
 _MOST_BINS = 16
 _MOST_KINDS = 48
 _MOST_OFFERINGS = 24
+"""How many offerings are tried for the next bin of a partial packing."""
 _STAGES = 24
 """The pods' total value is cut into this many stages. Partial packings compete only within one stage."""
 _BEAM_WIDTH = 6
@@ -40,6 +43,7 @@ class _Partial(NamedTuple):
 
 def repacked(problem: PackingProblem, bins: list[Bin], value: Floats) -> list[Bin]:
     """Return bins that hold the same pods, and cost no more. `value` is what a pod of each kind is worth."""
+    # Take the bins with the least value for their price, up to the limits on bins and kinds.
     by_use = sorted(bins, key=lambda each: value[each.kinds] @ each.counts / problem.price[each.offering])
     counts, taken = np.zeros(len(value)), 0
     for each in by_use[:_MOST_BINS]:
@@ -56,6 +60,7 @@ def repacked(problem: PackingProblem, bins: list[Bin], value: Floats) -> list[Bi
 def _search(problem: PackingProblem, counts: Floats, value: Floats, to_beat: float) -> list[Bin] | None:
     """Return a packing of these pods that costs less than `to_beat`, or None if the search finds none."""
     filler, total, best = _Filler(problem, value), float(value @ counts), None
+    # A complete packing costs `total` plus its waste, so it must waste less than this to be cheaper.
     most_waste = to_beat * (1 - 1e-9) - total
     stages = defaultdict[int, list[_Partial]](list, {0: [_Partial(0, counts, ())]})
     # Every bin advances a packing by at least one stage, so many small bins can take it beyond `_STAGES`.

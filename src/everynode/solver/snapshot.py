@@ -235,8 +235,10 @@ def _existing_node(
     ports = [port for requirements in pod_requirements for port in requirements.ports]
     pool = cluster.table(NODE_POOL).get(node.labels.get(POOL_LABEL, ""))
     if starting and pool is not None and not node.ready and not any(pod.is_static for pod in pods):
+        # The node's static pods have not appeared yet. Leave the room that they take on the pool's others.
         free = minus(free, pool.observations.static_requests)
         ports += pool.observations.static_ports
+    # A hold is room reserved for one DaemonSet's pod. `replaces` is set if an older pod is still there.
     awaited = tuple(hold.daemon.key for hold in room.holds if not hold.replaces)
     return ExistingNode(
         reservations.as_initialized(node) if starting else node,

@@ -1,6 +1,10 @@
 """Estimates how much of each node's price pays for room that no pod uses.
 
 The estimate only decides which nodes consolidation tries first. The solver decides what a move saves.
+
+For each NodePool, a linear program finds the cheapest mix of node types that covers the total requests of its
+workloads. The program's dual values give a price for one unit of each resource. A node's waste is the part of
+its price that its own pods' requests, at those prices, do not account for.
 """
 
 from collections import defaultdict
@@ -43,6 +47,7 @@ def _wasted_in(snapshot: Snapshot, pool: NodePool, nodes: Sequence[ExistingNode]
 
     offerings = {(each.type, id(each.overhead)): each for each in offerings_of(pool, snapshot, {})}.values()
     available = (minus(each.allocatable, each.overhead.requests) for each in offerings)
+    # The mix may use copies of the pool's present nodes, and any node that the pool could launch.
     rooms = np.array([*room, *([max(each.get(name, 0), 0) for name in names] for each in available)])
     prices = np.array([*price, *(each.type.price for each in offerings)])
     worth = used @ _resource_prices(used.sum(axis=0), rooms, prices)
