@@ -4,6 +4,14 @@ A review is the API server's request that the guard admit or refuse one pod bind
 the pod and the node can be newer than our cache, so this module may wait briefly for the watch, or read them
 from the API server, within the review's deadline. The ledger is the list of admitted bindings that the watch
 has not shown yet, and only the leading replica has all of them.
+
+`Lookup.find` stops as soon as the cache is healthy and agrees with the scheduler's choice of node:
+
+1. Wait a moment for the watch to catch up.
+2. Read the pod if the cache lacks it. If that fails, a "placeholder" of unknown size stands in for it.
+3. Read the node and its pods. If that fails too, use the cache and mark the evidence as `unverified`.
+
+The node with its pods is called a `view`. It is `exact` if it is sure to include the whole ledger.
 """
 
 import asyncio
@@ -80,6 +88,7 @@ class Lookup:
         self._context, self._cluster, self._policies = context, context.cluster, policies
         self._read_times: deque[float] = deque(maxlen=READS_PER_SECOND)
         self._node_reads: dict[str, tuple[float, asyncio.Task[_NodeRead | _ReadFailure]]] = {}
+        """By node, the start time and the task of a recent read, which reviews share."""
 
     def in_cache(self, binding: Binding, fresh_pod: Pod | None = None) -> Evidence:
         """Return what the cache says, however stale that may be."""

@@ -8,6 +8,9 @@ review is authenticated if it came to the webhook's secret path, and only then i
 The ledger counts each admitted binding against its node until the watch shows it, like kube-scheduler's
 assumed pods. A daemon is starved on a node if it no longer fits there. This module notes how a pod got past
 the guard, so that a starved node can be counted with its reason.
+
+`context.synced()` is true once the cache has been filled, and `context.current()` while no watch is broken.
+A "bypass" is a way in which a pod reached a node without a verdict, such as a pause of everynode.
 """
 
 import logging
@@ -145,6 +148,7 @@ class Reviews:
             self._state.note_waiting(new, self._context.now())
         elif old is None or not old.node:
             self._state.note_bound(new)
+            # The pod counts as reviewed only if this replica admitted it to the node that it is now on.
             reviewed = self._stop_tracking(new) == new.node
             if self._context.synced():
                 self._on_arrival(new, reviewed, created_on_node=old is None and new.bound_at is None)

@@ -4,6 +4,10 @@ The guard refuses pod bindings in order to keep room on a node free for a Daemon
 time limit, as has the wait of a new node for a daemon to be Ready, and the worker reports when either runs
 out. On the leading replica it also binds the daemon's pod, provided that a recent probe (a dry-run binding)
 has shown that the API server's reviews arrive.
+
+A review is the API server's request to admit or refuse one binding. An admitted binding counts against its
+node until the watch shows it, and is "overdue" if that takes too long. Three loops run side by side: one
+reconciles the queued nodes, one reads the pods of overdue admissions, and one forgets old state.
 """
 
 import asyncio
@@ -55,6 +59,7 @@ class GuardWorker:
         self._context, self._policies, self._probe, self._metrics = context, policies, probe, metrics
         self._reservations, self._state = context.reservations, policies.state
         self._awaited = context.cluster.index(POD, awaited_on)
+        """By node, the daemon pods that wait to be bound to it."""
         self._queue: WorkQueue[str] = WorkQueue()
         self._reservations.subscribe(self.enqueue)
         context.cluster.subscribe(NODE, self._on_node)
@@ -98,6 +103,7 @@ class GuardWorker:
 
     async def _reconcile(self, name: str, now: Instant) -> Instant | None:
         """Expire the node's holds, bind a daemon's pod if one is due, and return when to look again."""
+        # The cache is stale, so it could show a daemon as missing that has long been bound.
         if not self._context.current():
             return now + _TRY_LATER
         wake_at = earliest(self._expire_holds(name, now), self._report_releases(name, now))
@@ -153,6 +159,7 @@ class GuardWorker:
         if executor.dry_run:
             await executor.do(bind)
             return None
+        # This replica may not write just now.
         if not executor.acting:
             return now + _TRY_LATER
         if not self._probe.allows_binding():

@@ -6,6 +6,10 @@ because it counts the pods that the guard is about to refuse.
 So the guard, which keeps a node's room free for a DaemonSet's pod by refusing other pods' bindings, sends
 that pod's Binding itself once it passes every filter. A hold is the room kept for one daemon on one node. The
 ledger counts a binding against its node until the watch shows it, like kube-scheduler's assumed pods.
+
+The worker calls `plan`, then `commit`, and then sends the Binding. It calls `withdraw` if the Binding surely
+did not happen. The "overcommit check" refuses pods that the scheduler chose before it saw the guard's
+binding, and that no longer fit. A `view` is a node together with its pods.
 """
 
 from collections.abc import Callable, Collection
@@ -68,6 +72,7 @@ class DaemonBinder:
             return Plan()
         view = ReviewedNode(node, self._cluster, exact=True)
         room, everything = self._holds.held_on(view, now), self._holds.all_reservations(view)
+        # `room` is what the guard holds. `everything` adds the daemons that it holds no room for now.
         wake_at = now + _RECHECK if len(room.holds) < len(everything.holds) else None
         for hold in room.holds:
             pod = hold.pod
@@ -102,6 +107,7 @@ class DaemonBinder:
     def _due(self, pod: Pod, view: ReviewedNode, room: NodeReservations, now: Instant) -> Instant:
         """Return when to bind the pod, or when to look at it again."""
         record, name = self._state.of(pod), view.node.name
+        # Wait if the pod would take room that is held for another daemon, or might not be able to run.
         if room.holds_broken_by(pod) or not self._is_safe(pod, view):
             record.bindable_since = None
             return now + _RECHECK

@@ -33,6 +33,7 @@ class DaemonHistory:
         """By DaemonSet UID and node: the pods that have failed since one was last Ready."""
         self._listed_resources: set[str] = set()
         self._scheduled_by = self._cluster.index(POD, _other_scheduler_that_acted)
+        """By scheduler name, the pods that a scheduler other than the stock one has tried to place."""
         self._cluster.subscribe(POD, self._on_pod)
         self._cluster.subscribe(DAEMONSET, self._on_daemonset)
         self._cluster.subscribe(NODE, self._on_node)
@@ -96,6 +97,7 @@ class DaemonHistory:
             self._follow_rollout(daemonset, old, new, pod)
 
     def _follow_rollout(self, daemonset: DaemonSet, old: Pod | None, new: Pod | None, pod: Pod) -> None:
+        """Count the removal of an old pod as a step, and a new pod's first failure as the rollout's end."""
         if self._reservations.daemon(daemonset).update_revision.covers(pod):
             if (
                 new is not None

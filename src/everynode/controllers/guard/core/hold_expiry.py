@@ -4,6 +4,11 @@ A hold is room on one node that the guard keeps free for one daemon, by refusing
 timer starts at the first refusal, and after `--max-hold` those pods are admitted, so that a daemon which
 never comes cannot block a node. The timer is dropped once the daemon's current pod is bound. A daemon is
 starved if it no longer fits on its node.
+
+The room rule lists a node's holds in `holds` if they fit and in `unfit` if not. A `missing` hold is for a
+daemon with no running pod there. A DaemonSet is "defended" on a node once a pod was refused that would surely
+have taken its room. The node counts as "saved" if its timers then end, none has expired since, and no daemon
+is starved.
 """
 
 from collections.abc import Sequence
@@ -31,6 +36,7 @@ class TimerUpdate:
     expired: Sequence[Hold] = ()
     """The holds that have just expired. Each is reported once."""
     wake_at: Instant | None = None
+    """When to advance the timers again, or None if only a change to the node can matter."""
     saved: bool = False
     """True if the node's last hold has just ended, and a refusal has kept a daemon from being starved."""
 
@@ -55,6 +61,7 @@ def advance_timers(
     """Bring one node's timers up to date. Call it whenever that node's room changes, and at `wake_at`."""
     node = reservations.cluster.nodes.get(name)
     awaited = _awaited_daemonsets(reservations, node) if node is not None and timers.on(name) else set()
+    # Drop the timers of the daemons that have their pod now, or no longer belong on the node.
     for served in [each for each in timers.on(name) if each.daemonset_uid not in awaited]:
         timers.drop(name, served)
     if node is None or not timers.on(name):
@@ -88,6 +95,7 @@ def _is_saved(reservations: ReservationCache, node: Node, defended: set[str]) ->
 
 
 def _is_queueing(hold: Hold) -> bool:
+    """Return True if the daemon's pod exists, and the stock scheduler has not reported on it yet."""
     pod = hold.pod
     return pod is not None and pod.unscheduled is None and pod.requirements.scheduler_name == STOCK_SCHEDULER
 

@@ -6,6 +6,11 @@ grow. To hold it is to refuse the binding of any workload that would take it.
 
 A refused pod returns to the same node again and again, so a hold that helps no daemon can cost it a minute.
 The guard therefore holds room only for a daemon that is in scope and whose next pod is about to be bound.
+
+The room rule returns a `Hold` for each reservation: in `holds` if it fits on the node, and in `unfit` if not.
+A hold is `missing` if the daemon has no running pod there, and otherwise is for a rollout's next revision.
+Its `pod` is the daemon's pending pod, `replaces` has the old pods that will go, and `delta` is the room that
+it needs beyond theirs. A `view` is the node under review, together with its pods.
 """
 
 from collections.abc import Collection, Sequence
@@ -56,6 +61,7 @@ class HoldPolicy:
 
     def all_reservations(self, view: ReviewedNode, without: Collection[Pod] = ()) -> NodeReservations:
         """Return what the room rule reserves on the node for every daemon, were the pods `without` gone."""
+        # The cached result applies only if the view's pods come from the cache, and not from a fresh read.
         if view.store is self._cluster:
             return self.reservations.of(view.node, without)
         return room_on(view.store, view.node, self.reservations.eligible(view.node), without)
@@ -75,6 +81,7 @@ class HoldPolicy:
         return room_on(view.store, with_unlimited(view.node, devices), daemons, without)
 
     def _is_useful(self, hold: Hold, view: ReviewedNode, wanted: Sequence[Hold], now: Instant) -> bool:
+        """Return True if the daemon is in scope, and nothing but room is known to keep its next pod away."""
         daemonset = hold.daemon.daemonset
         if not self.scope.covers_node(view.node) or not self.scope.covers_daemonset(daemonset):
             return False
@@ -89,6 +96,7 @@ class HoldPolicy:
         )
 
     def _lacks_a_claim(self, hold: Hold) -> bool:
+        """Return True if the template names a PersistentVolumeClaim that is missing or being deleted."""
         if VOLUME_CLAIM in self._cluster.unavailable:
             return False
         daemonset, claims = hold.daemon.daemonset, self._cluster.table(VOLUME_CLAIM)
@@ -101,6 +109,7 @@ class HoldPolicy:
         if record is not None and record.binding_is_denied:
             return True
         if pod.unscheduled is None:
+            # No scheduler has reported on the pod. The stock one may have a backlog, but another may be down.
             ignored = now - pod.created > self.state.timers.max_hold
             return ignored and pod.requirements.scheduler_name != STOCK_SCHEDULER
         # The guard does not judge volumes, resource claims or node features, so it believes the scheduler.

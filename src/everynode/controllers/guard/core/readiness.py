@@ -4,6 +4,9 @@ A DaemonSet asks with the annotation `everynode.io/hold-until-ready`, as a secur
 webhook on pod bindings, then refuses other pods on that node, so no taint is needed. The node is opened
 (released) without the daemon for any `OpenReason`. To mark a node is to annotate it so that Karpenter does
 not remove it as empty meanwhile, which `node_marks.py` does.
+
+A `view` is a node together with its pods. `HoldPolicy` says for which daemons the guard keeps room free on a
+node. A daemon that has neither a pod nor such room there is not waited for.
 """
 
 from collections.abc import Sequence
@@ -58,12 +61,14 @@ class ReadinessPolicy:
         self.deadline = deadline
         self._holds, self._cluster = holds, holds.reservations.cluster
         self._annotated = self._cluster.index(DAEMONSET, lambda each: holds_until_ready(each) or None)
+        """An index whose entry `[True]` has the DaemonSets that ask for the hold."""
         self._has_been_ready: set[tuple[str, str]] = set()
         """Pairs of a DaemonSet's UID and a node's UID.
 
         If the daemon restarts later, the node is not held again.
         """
         self._failing: dict[str, tuple[Instant, bool]] = {}
+        """By DaemonSet UID: when it was last checked for failing on all nodes, and the result."""
         self.unmarkable: set[str] = set()
         """The UIDs of the nodes on which the API server has refused the guard's do-not-disrupt annotation."""
         self._cluster.subscribe(POD, self._on_pod)

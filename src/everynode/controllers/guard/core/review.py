@@ -4,6 +4,17 @@ This is the central rule of the guard, the webhook that keeps room on each node 
 the room kept for one daemon on one node, and a workload (a pod that is not a daemon's) is refused if it would
 take it. A waiver is a reason to admit that pod anyway. The ledger lists the admitted bindings that the watch
 has not shown yet, and only the leading replica has all of them.
+
+`judge` takes these steps, and the first verdict stands:
+
+1. Refuse a pod that no longer fits because the guard has itself bound a daemon's pod to the node.
+2. Admit the pod of a trusted DaemonSet.
+3. Refuse a workload while a new node waits for a daemon to be Ready ("hold until Ready").
+4. Refuse a workload that would take held room, unless a waiver applies.
+5. If the node holds room and its pods cannot be counted for sure, refuse the workload as "unverified".
+
+A `view` is the node with its pods. It is `exact` if it includes the whole ledger. A "placeholder" stands in
+for a pod whose requests could not be read in time.
 """
 
 from collections.abc import Hashable, Sequence
@@ -34,14 +45,22 @@ class Waiver(StrEnum):
     """Why a binding was admitted although it takes a daemon's room, or although we could not tell."""
 
     NOT_HELD = "not-held"
+    """The room is reserved for a daemon that the guard does not hold it for."""
     EXEMPT = "exempt"
+    """The pod is outside the guard's scope."""
     LOCAL_VOLUME = "local-volume"
+    """A volume may tie the pod to this node."""
     UNSUPPORTED = "unsupported"
+    """The pod uses a scheduling feature that the guard cannot judge."""
     OUTRANKED = "outranked"
+    """The pod could preempt the daemon anyway."""
     HOLD_EXPIRED = "hold-expired"
     DELAYED_ENOUGH = "delayed-enough"
+    """Refusals have already cost the pod twice `--max-hold`."""
     LAUNCH_LOOP = "launch-loop"
+    """An autoscaler keeps launching nodes that are too small for both the pod and the daemons."""
     UNKNOWN = "unknown"
+    """The guard knew too little of the pod or the node to judge."""
     ERROR = "error"
 
 
@@ -74,6 +93,7 @@ class Refuse:
     holds: Sequence[Hold] = ()
     """The holds whose timers this refusal starts."""
     awaited: Sequence[DaemonSet] = ()
+    """The DaemonSets that must be Ready on the node first."""
     undersized: bool = False
     """True if the pod could not fit beside the daemons even if the node had no other workload."""
 
@@ -123,6 +143,7 @@ class Reviewer:
                 RefusalReason.NOT_READY, events.not_ready_refusal(view.node, awaited), awaited=awaited
             )
 
+        # If the pod already counts on the node, as when a binding is retried, leave it out of the room.
         own_entry = view.entries_of(pod)
         room = self._holds.held_on(view, now, own_entry)
         verdict = self._judge_room(pod, view, room, now)
@@ -132,6 +153,7 @@ class Reviewer:
             return refusal
         if is_placeholder(pod):
             return Admit(Waiver.UNKNOWN)
+        # The pod is admitted. Note whether it takes room that is reserved but not held, for the metrics.
         takes_room = self._holds.all_reservations(view, own_entry).holds_broken_by(pod)
         return Admit(Waiver.NOT_HELD if takes_room else None)
 
@@ -191,6 +213,7 @@ class Reviewer:
 
         No pod can then take held room, so this is safe even on a replica that lacks the leader's ledger.
         """
+        # Only a daemon that is missing, or whose next pod is larger (`delta`), needs any room.
         needed = [hold for hold in room.holds if hold.missing or hold.delta]
         recently_bound = self.overcommit.has_recently_bound(view.node, now)
         # An admitted daemon pod may be the leader's own binding, or may have come and gone unseen.
@@ -250,6 +273,7 @@ class Reviewer:
 
 
 def _is_undersized(pod: Pod, view: ReviewedNode, holds: Sequence[Hold]) -> bool:
+    """Return True if the pod would not fit beside the daemons even on a node with no other workload."""
     fixed = [other.requirements.requests for other in view.occupants if not other.is_workload]
     allocatable = as_the_kubelet_counts(view.store, view.node, pod).allocatable
     left = minus(allocatable, total((*fixed, *(hold.delta for hold in holds))))

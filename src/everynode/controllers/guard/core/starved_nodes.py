@@ -3,6 +3,9 @@
 A node is starved if a DaemonSet's pod belongs on it but does not fit beside its other pods. The guard tries
 to prevent that by refusing bindings. A waiver is a reason for which it admitted one anyway, and a bypass is a
 way in which a pod got past it. The totals are exported as `everynode_guard_starved_nodes_total`.
+
+A node's reservations are the room that its daemons' next pods need. They are in `holds` if they fit, and in
+`unfit` if not. `first_of_term` marks the first count after this replica became the leader.
 """
 
 from collections import Counter
@@ -47,7 +50,9 @@ class StarvedNodes:
         """The reason of each node that is starved now."""
         self._holds, self._reservations, self._cluster = holds, holds.reservations, holds.reservations.cluster
         self._noted: dict[str, str] = {}
+        """By node, the waiver or bypass by which a pod last took a daemon's room."""
         self._changed: set[str] = set()
+        """The nodes whose room has changed since they were last counted."""
         self._everything_changed = True
         self._reservations.subscribe(self._on_room)
 

@@ -4,6 +4,10 @@ A review is the API server's request to admit or refuse one pod binding. The gua
 free for a DaemonSet's pod, which is called a hold, and this state limits how long holds and delays last. Each
 admitted binding goes into the cache's ledger, where it counts against its node until the watch shows the pod
 bound or gone.
+
+To "admit" a binding is to let it through, and it may still fail afterwards. So an entry in the ledger has no
+expiry of its own. If the watch stays silent, `overdue_admissions` lists the entry, the worker reads the pod
+from the API server, and `settle_by_read` drops the entry unless the pod is, or may yet be, on that node.
 """
 
 import math
@@ -37,12 +41,14 @@ class PodAdmissionState:
     refused_at: Instant | None = None
     """The time of its latest refusal."""
     refused_on: str = ""
+    """The node of that refusal."""
     delayed: float = 0.0
     """The seconds that refusals had cost it up to the latest one."""
     unschedulable_at: Instant | None = None
     """When, after that refusal, the scheduler found no room for it on any node."""
     admitted_at: Instant = -math.inf
     admitted_to: str = ""
+    """The node of its latest admitted binding, or an empty string if it has had none."""
     bindable_since: Instant | None = None
     """For a daemon's pod: since when the guard could have bound it."""
     bind_failed_at: Instant = -math.inf
@@ -67,7 +73,11 @@ class GuardState:
         self.awaiting_ready: dict[str, set[str]] = {}
         """For each node, the keys of the DaemonSets for whose readiness a workload has been refused."""
         self.undersized_nodes: dict[Hashable, dict[str, Instant]] = {}
-        """For a pool and a size of pod, the nodes on which that pod could never fit beside the daemons."""
+        """For a pool and a size of pod, the nodes on which that pod could never fit beside the daemons.
+
+        Each node's UID maps to the time of the last such refusal. After a few nodes the pod is admitted, so
+        that an autoscaler does not launch them for ever.
+        """
         self._cluster, self._scope = cluster, scope
 
     def of(self, pod: Pod) -> PodAdmissionState:
