@@ -1,4 +1,8 @@
-"""The cache of API objects, with its indexes and its listeners for changes."""
+"""The cache of API objects, with its indexes and its listeners for changes.
+
+A "ledger" of assumed pods counts each binding that was sent or admitted, until the watch shows it, as
+kube-scheduler does. The "occupancy" is the pods on each node, both bound and assumed.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -74,6 +78,7 @@ class Store:
         self.occupancy = Occupancy()
         self.ledger = AssumedPods(self.occupancy, self.pods)
         self._daemon_pods = self.index(POD, _daemon_on_node)
+        # Pending pods by their nominated node. Those that have none are under the empty string.
         self._unbound = self.index(
             POD, lambda pod: None if pod.node or not pod.active else pod.nominated_node
         )

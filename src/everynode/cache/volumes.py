@@ -34,7 +34,9 @@ class Storage:
         self._capacities = cluster.index(STORAGE_CAPACITY, lambda each: each.storage_class)
         self._attachments = cluster.index(VOLUME_ATTACHMENT, lambda each: each.node)
         self._users: dict[Key, set[tuple[Key, str]]] = {}
+        """By claim, the key and the node of each pod that mounts it."""
         self._mounting: dict[str, dict[Key, Pod]] = {}
+        """By node, the pods there that have volumes."""
         for node in {*cluster.nodes, *(pod.node for pod in cluster.pods.values() if pod.has_volumes)}:
             for pod in cluster.node_info(node).pods.values():
                 self._on_pod_change(node, None, pod)

@@ -64,6 +64,7 @@ class _ConnectionPool:
             read_bufsize=2**18,
         )
         self.users = 0
+        """The requests and watches in progress. A pool that was replaced is closed when none is left."""
         self.streams: set[aiohttp.ClientResponse] = set()
         self._write_transport: WriteTransport | None = None
 
@@ -127,6 +128,7 @@ class Client:
         self._timeout = timeout
         self._bucket = TokenBucket(qps)
         self._retired: set[_ConnectionPool] = set()
+        """The pools that were replaced after a timeout, and that are still in use."""
 
     async def __aenter__(self) -> Self:
         self._pool = _ConnectionPool(self.credentials.current().proxy)

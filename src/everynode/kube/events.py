@@ -1,4 +1,8 @@
-"""Publishes Kubernetes Events in the background. Repeats raise a count, and floods are dropped."""
+"""Publishes Kubernetes Events in the background. Repeats raise a count, and floods are dropped.
+
+A "series" is the repeats of one message about one object. It is created as one Event, whose count is then
+patched. Two limits apply: a token bucket for each object and reason, and an overall rate of requests.
+"""
 
 import asyncio
 import logging
@@ -56,6 +60,7 @@ class Recorder:
         # These two are keyed by hashes, so that they do not keep deleted objects or messages in memory.
         self._series: OrderedDict[int, _RepeatedEvent] = OrderedDict()
         self._refilled_at: OrderedDict[int, Instant] = OrderedDict()
+        """For each object and reason, when its bucket will be full again. Each write puts that later."""
         # Warnings have their own queue, so that a burst of routine events cannot crowd them out.
         self._warnings: OrderedDict[int, tuple[EventSpec, _RepeatedEvent]] = OrderedDict()
         self._routine: OrderedDict[int, tuple[EventSpec, _RepeatedEvent]] = OrderedDict()
@@ -104,6 +109,7 @@ class Recorder:
         while True:
             await self._queued.acquire()
             _, (event, series) = (self._warnings or self._routine).popitem(last=False)
+            # Another sender has this series, and will see the raised count when its write returns.
             if series.sending:
                 continue
             series.sending, sent = True, 0

@@ -1,4 +1,14 @@
-"""Keeps a `Store` in sync with the API server, with a paged list and then a watch of each kind."""
+"""Keeps a `Store` in sync with the API server, with a paged list and then a watch of each kind.
+
+A `Reflector` handles one kind, as in client-go, and `Informers` runs several. Each reflector repeats this:
+
+1. If it has no resourceVersion, it lists the kind, and drops the cached objects that have gone.
+2. It watches from that version until the server ends the watch.
+3. After a failure it backs off. If the version has expired (410), it forgets it, and so lists again.
+
+A kind is "stale" until it is first listed, and while its watch is broken. An "optional" kind may be absent or
+forbidden. It is then recorded as "unavailable" instead of stale, and is tried again from time to time.
+"""
 
 import asyncio
 import logging
@@ -109,13 +119,16 @@ class Reflector:
         self._path = kind.path(informers.namespace)
         self._selector = {"fieldSelector": kind.field_selector} if kind.field_selector else {}
         self._version = ""
+        """The resourceVersion to watch from, or an empty string if the kind must be listed first."""
         self._complete_to = -math.inf
         """The cache is known to have every change that was made before this time."""
         self._wanted_to = -math.inf
         """When `catch_up` was last called. Watches are kept short until `_complete_to` reaches this."""
         self._watching: asyncio.Timeout | None = None
+        """A timeout around the running watch. It has no deadline until `catch_up` sets one to end it."""
         self._has_watched = False
         self._forbidden_since = math.inf
+        """When the present run of 403 answers began."""
 
     async def catch_up(self) -> None:
         """Replace the current watch with short ones, and wait until one of them has ended on time."""

@@ -72,6 +72,7 @@ class Leadership:
         self.check_now = check_now
         """Call this to have the Lease checked at once, for example when the leader stops answering."""
         self._until = -math.inf if needs_election else math.inf
+        """When the current term ends, on the `elapsed` clock."""
         self._changed = asyncio.Event()
 
     @property
@@ -166,6 +167,7 @@ class Election:
         self._check_requested = asyncio.Event()
         self._locks = {name: LeaseLock(name, self._check_requested.set) for name in sorted(names)}
         self._candidate_for: list[str] = []
+        """The Leases that this replica is fit to take or keep in this round."""
 
     def leadership(self, name: str) -> Leadership:
         return self._locks[name].leadership
@@ -211,6 +213,7 @@ class Election:
             if fitness[name] is Fitness.HEALTHY
             or (fitness[name] is Fitness.IMPAIRED and lock.holder == self.identity)
         ]
+        # The Leases that the holder of an earlier Lease wants. We do not take these, and give up any we hold.
         left_to_others: set[str] = set()
         for name, lock in self._locks.items():
             wanted = name in self._candidate_for and name not in left_to_others

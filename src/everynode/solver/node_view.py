@@ -3,6 +3,8 @@
 The packing works on arrays of resources and knows only some of the rules. Every pod that it puts on a node
 is therefore checked here with all registered filters. Spread and pod affinity depend on the order of the
 bindings, so `PlanState.recheck` checks those separately.
+
+A "group" is a set of interchangeable pods. The plan only counts them, and `group.sample` stands for each.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

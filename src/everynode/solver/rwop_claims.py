@@ -1,6 +1,7 @@
 """Chooses one pod for each ReadWriteOncePod claim that several pending pods use.
 
-Only one of them can run, so a node that was launched for another would stay empty.
+Only one of them can run, so a node that was launched for another would stay empty. The solver keeps the
+waiting pods in "groups" of interchangeable pods, and `group.sample` is one pod of a group.
 """
 
 from everynode.model.records import Key

@@ -2,6 +2,12 @@
 
 `DaemonClassifier` says whether the daemon is missing, and why. This module reports a daemon that may still be
 starting as such, and otherwise describes the cause with its evidence.
+
+A node is AVAILABLE if a pod of the current revision serves there, and OUTDATED if only an old one does. It is
+STARTING while the daemon still has time to come up, and MISSING once there is a problem to report.
+
+A node is `desired` if the DaemonSet controller counts it, and `awaited` if the rollout cannot finish without
+it. A `fatal` problem makes `everynode wait` give up. A "refusal" is the API server's rejection of a new pod.
 """
 
 from dataclasses import replace
@@ -60,6 +66,7 @@ class Coverage:
         self._remedies = DaemonRemedies(context, daemonset)
         self.current = CurrentPods(context, daemonset)
         self.nowhere = runs_nowhere(context.reservations, daemonset, context.now)
+        """Set if the DaemonSet runs on no node although it evidently should."""
         self._classifier = DaemonClassifier(
             context.reservations, daemonset, context.now, self.nowhere, refused=self.refusal is not None
         )
@@ -78,6 +85,7 @@ class Coverage:
             coverage = self._with_working_pod(node)
         if coverage is None or coverage is _AVAILABLE or self._is_awaited(node, coverage):
             return coverage
+        # The rollout does not wait for this node, so its problem is reported but cannot fail a wait.
         problem = coverage.problem and replace(coverage.problem, fatal=False)
         return coverage._replace(awaited=False, problem=problem)
 
@@ -111,6 +119,7 @@ class Coverage:
             return problem
         event = context.refusals.get(daemonset.uid)
         revised = max((revision.created for revision in context.revisions(daemonset)), default=0.0)
+        # An event counts only if no pod or revision has been created since.
         latest = event is not None and event.last_seen >= max(self._last_create, revised)
         if event is not None and latest and not has_passed(context, daemonset, event.message):
             seen = f"{count(event.count, 'time')}, last at {format_instant(event.last_seen)}"

@@ -1,4 +1,15 @@
-"""Judges a DaemonSet from its nodes and pods, without trusting its status."""
+"""Judges a DaemonSet from its nodes and pods, without trusting its status.
+
+1. `Coverage` gives each node a state (AVAILABLE, OUTDATED, STARTING or MISSING), and perhaps a problem.
+2. Faulty nodes that use up maxUnavailable or maxSurge are marked as blocking the update.
+3. Problems of the whole DaemonSet are added: it runs nowhere, or its update has stopped.
+4. The verdict is DEGRADED if there is any problem, PAUSED if a person must act, PROGRESSING if it waits for
+   something, and otherwise HEALTHY.
+5. A stale status and nodes that were launched too small are reported too, but do not change the verdict.
+
+A node is `desired` if the DaemonSet controller counts it, and `awaited` if the rollout cannot finish without
+it. A `fatal` problem makes `everynode wait` give up. In a "staged" rollout, everynode replaces pods in waves.
+"""
 
 from collections import Counter
 from collections.abc import Collection
@@ -90,6 +101,7 @@ class _DaemonSetAssessor:
         self._coverage = Coverage(context, daemonset)
         self._by_node = {node.name: each for node in context.nodes if (each := self._coverage.on(node))}
         self._states = Counter(each.state for each in self._by_node.values() if each.desired)
+        """How many of the desired nodes are in each state."""
         self._desired = self._states.total()
         self._counts = self._counts_on(self._by_node)
         self._staged = staged_rollout(context, daemonset)
@@ -176,6 +188,7 @@ class _DaemonSetAssessor:
             name for name in names if name not in states or states[name].state is not DaemonState.AVAILABLE
         ]
         available = len(names) - len(others)
+        # An AVAILABLE node adds one to each counter, except those of misscheduled and unavailable pods.
         parts = [DaemonCounts(available, available, 0, available, available, 0, available)]
         for name in others:
             pods = cluster.daemon_pods(daemonset, name)
@@ -265,6 +278,7 @@ class _DaemonSetAssessor:
         )
         if not waiting or daemonset.on_delete:
             return
+        # `update_budgets` is (maxSurge, maxUnavailable) in nodes. An update that surges uses only the first.
         budget = max(daemonset.update_budgets(self._desired)[: 1 if daemonset.surges else 2])
         stuck = {
             name: each.problem

@@ -1,4 +1,14 @@
-"""Judges a Deployment from its ReplicaSets and their pods, without trusting its status."""
+"""Judges a Deployment from its ReplicaSets and their pods, without trusting its status.
+
+"New" pods are those of the ReplicaSet that has the Deployment's template, and all others are "old". A pod
+"serves" if it is available, is not in a crash loop, and is not on a node that is down. A failure is "evident"
+if the pod's status or events show it, and it is then reported at once. A pod that is merely slow is normally
+reported once it is "overdue": past the progress deadline during a rollout, or else past its time to start.
+
+The verdict is PAUSED for a paused Deployment, unless it failed after the pause. Otherwise it is DEGRADED if
+there is a problem, HEALTHY if it has rolled out, and PROGRESSING until then. A status that contradicts the
+pods is reported too, but does not change the verdict.
+"""
 
 from operator import attrgetter
 
@@ -64,9 +74,12 @@ class _DeploymentAssessor:
         self._available = [pod for pod in (*self._new, *self._old_active) if pod.available(wait, now)]
         self._serving = {pod.name for pod in self._available if self._serves(pod)}
         self._unavailable = [pod for pod in self._new if pod.name not in self._serving]
+        """The new pods that do not serve."""
         # In a dump without annotations, only the condition's message says which ReplicaSet it is about.
         outdated = is_outdated(rollout) if REVISION in deployment.annotations else names_another_set(rollout)
         self._verdict = None if outdated else deployment.condition(PROGRESSING)
+        """The Progressing condition, or None if it is absent or about an earlier revision."""
+        # Complete means that all the wanted pods are new and serve, and that no old ones are left or wanted.
         self._complete = (
             rollout.current is not None
             and len(self._new) == rollout.current.replicas == deployment.replicas
@@ -264,6 +277,8 @@ class _DeploymentAssessor:
         if self._succeeded_at is not None and not self._old_active:
             return None
         progressed = self._last_change()
+        # After this block, `verdict` is set only if the controller reported a timeout and nothing has
+        # progressed since. Otherwise the deadline is measured here, from `progressed`.
         if verdict is not None and verdict.reason == Reason.TIMED_OUT:
             if progressed > (verdict.updated or 0.0):
                 verdict = None

@@ -1,4 +1,9 @@
-"""Finds where everynode is installed, and the state of each installation, for `status` and `pause`."""
+"""Finds where everynode is installed, and the state of each installation, for `status` and `pause`.
+
+A "component" is one of everynode's controllers, and each elects its leader with a Lease `everynode-NAME`. The
+"guard" is the component that serves a webhook on pod bindings, and "reviews" are the API server's calls to
+it. An annotation on the installation's Namespace pauses it, and each leader confirms that on its Lease.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -210,6 +215,7 @@ def _components(
         name = lease.name.removeprefix(_LEASE_PREFIX)
         if is_held(lease, now):
             leaderless.discard(name.partition("-")[0])  # A scheduler's Lease may end in the scheduler's name.
+            # The holder has the form `host_random`, or `host_random@address`.
             leader = lease.holder.partition("@")[0].rpartition("_")[0] or lease.holder
             yield ComponentState(name, leader, holder_is_paused(lease), lease)
         elif lease.holder and not deployments:

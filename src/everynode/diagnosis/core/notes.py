@@ -1,4 +1,8 @@
-"""Notes for the report: facts about the cluster or the input that are not a fault of any workload."""
+"""Notes for the report: facts about the cluster or the input that are not a fault of any workload.
+
+The "guard" is everynode's webhook that keeps room for daemons by refusing other pods' bindings. "Reviews" are
+the API server's calls to it.
+"""
 
 from collections.abc import Iterable, Iterator
 
@@ -82,6 +86,7 @@ def preemptible_daemon_notes(context: DiagnosisContext, assessments: Iterable[As
             and pod.is_workload
         ):
             preemptors.setdefault((top_owner(cluster, pod)[1], pod.requirements.priority), []).append(pod)
+    # Daemons that the same workloads could preempt share one note.
     exposed: dict[tuple[str, ...], list[str]] = {}
     for daemon, nodes in daemons:
         above = tuple(

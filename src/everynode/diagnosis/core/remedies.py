@@ -1,4 +1,9 @@
-"""Chooses the commands that findings suggest. None breaks a disruption budget or leaves a node cordoned."""
+"""Chooses the commands that findings suggest. None breaks a disruption budget or leaves a node cordoned.
+
+There are two remedies. A rollback is suggested if the DaemonSet's last update is the likely cause. Otherwise
+a full node gets `everynode fix`, which evicts workloads to make room for the daemon. "Suspect growth" is a
+CPU or memory request that has at least tripled, and by a large amount. A `RoomCause` says why a node is full.
+"""
 
 import shlex
 from dataclasses import replace
@@ -76,6 +81,7 @@ class DaemonRemedies:
         shortage, node = room.shortage, room.shortage.node
         priority = shortage.hold.requirements.priority
         peers = [pod for pod in reversed(shortage.workloads) if pod.requirements.priority <= priority]
+        # Use the mildest flags with which enough pods may be evicted.
         for waived, flags in _FIX_FLAGS.items():
             movable = [pod for pod in peers if not eviction_blocker(pod, self._context.now, waived)]
             if shortage.fits_without(movable):

@@ -149,6 +149,7 @@ def on_node(context: DiagnosisContext, report: Report, node: Node) -> Report:
         or (each.kind == DAEMONSET.name and each.verdict is Verdict.UNKNOWN)
     )
     workloads = tuple(sorted(narrowed, key=lambda each: not each.findings))
+    # Drop the notes of the workloads that were left out, unless they name this node.
     left_out = {note for each in report.workloads for note in each.notes if node.name not in note}
     left_out -= {note for each in workloads for note in each.notes}
     notes = tuple(note for note in report.notes if note not in left_out)

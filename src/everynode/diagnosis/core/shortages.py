@@ -1,4 +1,8 @@
-"""Turns a node's shortfall into the figures and words that findings show."""
+"""Turns a node's shortfall into the figures and words that findings show.
+
+A `NodeShortfall` describes a daemon that does not fit on a node. `hold` is the room that its pod needs,
+`short` is what is lacking, and `ahead` is the room reserved for other missing daemons that rank before it.
+"""
 
 from collections.abc import Iterable
 

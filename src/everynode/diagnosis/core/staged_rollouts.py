@@ -1,4 +1,8 @@
-"""Reads what the `rollout` component has stored on a DaemonSet, for `check` and `wait`."""
+"""Reads what the `rollout` component has stored on a DaemonSet, for `check` and `wait`.
+
+In a staged rollout, everynode replaces a DaemonSet's pods in waves of nodes, and halts if a wave goes wrong.
+`waves` is the DaemonSet's setting for that, and `state` is the progress that the component has recorded.
+"""
 
 import shlex
 from typing import NamedTuple

@@ -1,4 +1,11 @@
-"""Describes why a node has no room for a daemon. `placement.room_causes` decides the cause."""
+"""Describes why a node has no room for a daemon. `placement.room_causes` decides the cause.
+
+A `RoomCause` carries that cause and its evidence. Its `shortage` says what the node lacks. There, `hold` is
+the room that this daemon's pod needs, and `ahead` is the room of other missing daemons that rank before it.
+`filled` is when the node ran out of room for the daemon, and `change` is when the DaemonSet was created, grew
+or came to select the node. `order` says whether the daemon or the workloads came first. `claim` is set if the
+node's NodeClaim shows that it was launched too small.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,4 +1,9 @@
-"""Judges a StatefulSet by its pods, one for each ordinal."""
+"""Judges a StatefulSet by its pods, one for each ordinal.
+
+The verdict is DEGRADED if there is a problem, PAUSED if an OnDelete update waits for someone to delete pods,
+PROGRESSING if it waits for anything else, and otherwise HEALTHY. A `fatal` problem makes `everynode wait`
+give up.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -56,12 +61,15 @@ class _StatefulSetAssessor:
         self._pods = list(context.cluster.owned_by(POD, statefulset))
         indexes = ((_index_of(statefulset, pod), pod) for pod in self._pods)
         self._wanted = dict(sorted((index, pod) for index, pod in indexes if index is not None))
+        """The pods whose ordinals the spec asks for, by ordinal counted from zero. Others are surplus."""
         self._surplus = [pod for pod in self._pods if pod.active and _index_of(statefulset, pod) is None]
         self._absent = max(0, statefulset.replicas - len(self._wanted))
+        """How many of those ordinals have no pod."""
         self._unavailable = [pod for pod in self._wanted.values() if not self._serves(pod)]
         old = {index: pod for index, pod in self._wanted.items() if not is_updated(statefulset, pod)}
         self._outdated = [pod for index, pod in old.items() if index >= statefulset.partition]
         self._held_back = len(old) - len(self._outdated)
+        """How many old pods the partition keeps from updating. `_outdated` has the other old pods."""
 
     def assessment(self) -> Assessment:
         """Return the StatefulSet's verdict, with its counts, findings and notes."""

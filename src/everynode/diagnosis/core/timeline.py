@@ -1,4 +1,8 @@
-"""Describes the order in which a daemon and the workloads came to a full node."""
+"""Describes the order in which a daemon and the workloads came to a full node.
+
+In a `RoomCause`, `filled` is when the node ran out of room for the daemon, and `change` is when the DaemonSet
+was created, grew or came to select the node. `shortage` has the lacking resources and the node's pods.
+"""
 
 from itertools import groupby
 

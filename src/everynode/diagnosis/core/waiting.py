@@ -1,4 +1,9 @@
-"""Decides which workloads `wait` waits for, and when the wait has passed or cannot pass."""
+"""Decides which workloads `wait` waits for, and when the wait has passed or cannot pass.
+
+A wait passes when every workload has rolled out. It is stuck if a named workload is deleted, or if a fault
+outlasts the grace period. A fault is a `fatal` finding, or a rollout that needs a person to go on. A missed
+progress deadline and a halted rollout get no grace.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -92,6 +97,7 @@ class GraceTracker:
             # Each fault has its own timer, so brief faults on one node after another do not add up.
             faults: list[tuple[object, ...]] = [(finding.node, finding.cause) for finding in findings]
             if assessment.needs_a_person:
+                # The count is part of the key, so the timer starts again whenever another pod is updated.
                 faults.append((assessment.updated,))
             keys = ((assessment.kind, assessment.key, *fault) for fault in faults)
             timers = {key: before.get(key, now) for key in keys}

@@ -1,4 +1,9 @@
-"""Compares the plans of a cluster before and after a change, and finds what the change makes worse."""
+"""Compares the plans of a cluster before and after a change, and finds what the change makes worse.
+
+A "plan" is the forecast of `everynode plan`: the nodes to launch, and the pods and daemons that find no room.
+A daemon is "starved" on a node that it should run on but does not fit on. The `everynode.io/expect-nodes`
+annotation selects the nodes that must run a daemon. A "clause" is one phrase of the failure message.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence

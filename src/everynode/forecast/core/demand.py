@@ -1,4 +1,9 @@
-"""Works out which pods some manifests would remove from a cluster, and which pods would need a node."""
+"""Works out which pods some manifests would remove from a cluster, and which pods would need a node.
+
+This is the first step of `everynode plan`. The `cluster` is a dump of objects with the manifests laid over
+it. An `Address` is an object's kind and key. Pods stay where they are unless a manifest lowers the replicas
+or changes something that affects scheduling. Each replica that is then lacking becomes a made-up pending pod.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -63,6 +68,7 @@ def apply(cluster: Store, written: Collection[Address], replaced: Mapping[Addres
     """
     demand = Demand(relabelled=_relabelled(cluster, written, replaced))
     pods = defaultdict[tuple[str, Key], list[Pod]](list)
+    # Bound and older pods come first, so that a scale-down keeps them.
     for pod in sorted(cluster.pods.values(), key=lambda pod: (not pod.node, pod.created, pod.name)):
         if pod.active:
             pods[top_owner(cluster, pod)].append(pod)

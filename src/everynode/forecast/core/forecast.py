@@ -1,4 +1,13 @@
-"""Computes one plan: the nodes that an input needs, and the nodes on which a daemon would not fit."""
+"""Computes one plan: the nodes that an input needs, and the nodes on which a daemon would not fit.
+
+This is the core of `everynode plan`. Its input is a dump of a cluster, some manifests, or both.
+
+1. Apply the manifests, and list the pods that then need a node (`demand.py`).
+2. Prepare the NodePools to launch from, or assume some if the input has none (`pools.py`).
+3. Find the "starved" daemons, which should run on a node but do not fit there (`starvation.py`).
+4. Run the solver, which puts the pods on existing nodes and on the cheapest new ones.
+5. Unless two plans are being compared, work out what consolidation would save (`savings.py`).
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""Finds the mistakes in manifests that do harm whatever nodes the cluster has."""
+"""Finds the mistakes in manifests that do harm whatever nodes the cluster has.
+
+`given.written` names the objects that came from manifests, and `given.replaced` has the objects of the
+cluster's dump that those took the place of. Each mistake is returned as a clause for the failure message.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,4 +1,8 @@
-"""Writes a plan's notes: everything in the input that could change the answer and is not applied."""
+"""Writes a plan's notes: everything in the input that could change the answer and is not applied.
+
+A "plan" is the output of `everynode plan`. In its input, `written` names the objects that came from
+manifests, and `replaced` has the objects of the cluster's dump that those took the place of.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -3,6 +3,15 @@
 A catalog describes instance types in general. A pool's own catalog also has the effects of its node class,
 and the labels that Karpenter or EKS Auto Mode puts on every node. Whatever has to be assumed on the way is
 recorded as a note.
+
+For each pool, `launch_options` does three things:
+
+1. It limits the pool to the zones of its node class's subnets.
+2. It builds the pool's own catalog, with the allocatable and the labels that its nodes would have.
+3. For a real pool, it adds what the pool's existing nodes show, such as their true allocatable.
+
+A pool is "real" if it is in the input, and "assumed" if it was made up because the input has none. A field is
+`unhonoured` if the object sets it and everynode does not apply it.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -121,6 +130,8 @@ class _PoolCatalog:
         self._given, self._pool, self._catalog, self._asked = given, pool, catalog, asked
         self._is_real = is_real
         self._required = {each.key for each in node_requirements_of(pool)}
+        """The label keys on which the pool has requirements."""
+        # If the pool does not choose its instance types, the burstable, old and tiny ones are left out.
         self._ordinary_only = catalog.built_in and not any(
             key == INSTANCE_TYPE or key.startswith(TYPE_LABEL_PREFIXES)
             for key in (*self._required, *pool.node_labels)
@@ -133,6 +144,7 @@ class _PoolCatalog:
         self._auto_mode = self._class_kind is AUTO_MODE_NODE_CLASS
         default_sizing = AUTO_MODE_SIZING if self._auto_mode else Sizing()
         self._sizing = self._class.sizing if self._class else default_sizing
+        """The node class's settings that decide a node's allocatable."""
 
     def is_changing(self) -> bool:
         """Return whether a manifest gives the pool's future nodes another size than its present ones."""
@@ -162,6 +174,7 @@ class _PoolCatalog:
             asked = {key.replace(AUTO_MODE, KARPENTER_AWS): values for key, values in self._asked.items()}
             types = ordinary_types(types, asked)
         rows = [self._row(listed, common, prefixes) for listed in types]
+        # A zone's ID goes with its name, so each type gets one row for each pair of them.
         if ZONE_ID in (*self._required, *self._asked) and (zone_ids := self._zone_ids()):
             rows = [
                 replace(row, labels={**row.labels, ZONE: zone, ZONE_ID: zone_id})
@@ -225,6 +238,7 @@ class _PoolCatalog:
         labels = {**common, **listed.labels}
         if self._sizing.family.windows_build:
             labels |= {OS: "windows", "node.kubernetes.io/windows-build": self._sizing.family.windows_build}
+        # The catalog has the `instance-*` labels under Karpenter's prefix. Move them to the pool's prefixes.
         if prefixes != [KARPENTER_AWS]:
             for key in [key for key in labels if key.startswith(f"{KARPENTER_AWS}instance-")]:
                 value = labels.pop(key)

@@ -1,4 +1,13 @@
-"""Works out what consolidation would save in a dumped cluster, and with which moves."""
+"""Works out what consolidation would save in a dumped cluster, and with which moves.
+
+A "move" removes some nodes, and sends their pods to other nodes or to cheaper replacements.
+
+1. Start from the cluster as the plan leaves it: its new nodes have joined, and its pending pods are bound.
+2. Place the pods of the nodes that are already being removed.
+3. Search for moves, take them as done, and search again, until none is found or `_MOST_SEARCHES` is reached.
+
+The NodePools' disruption budgets are ignored, but PodDisruptionBudgets are respected.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

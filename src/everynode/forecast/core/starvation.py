@@ -1,4 +1,9 @@
-"""Finds the nodes on which a daemon would not fit, and the pods that would have to move to make room."""
+"""Finds the nodes on which a daemon would not fit, and the pods that would have to move to make room.
+
+Such a daemon is "starved". A `hold` is the room that a daemon's next pod needs on a node, and its `delta` is
+what that pod needs beyond the old pods that it replaces. A node's `room` lists the holds that fit in `holds`
+and the others in `unfit`. `room.for_workloads` is what is free after the holds.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence

@@ -11,7 +11,8 @@ has not shown yet, and only the leading replica has all of them.
 2. Admit the pod of a trusted DaemonSet.
 3. Refuse a workload while a new node waits for a daemon to be Ready ("hold until Ready").
 4. Refuse a workload that would take held room, unless a waiver applies.
-5. If the node holds room and its pods cannot be counted for sure, refuse the workload as "unverified".
+5. If the node's pods cannot be counted for sure, and it holds room or has just had a daemon's pod bound,
+   refuse the workload as "unverified". Waivers apply here too.
 
 A `view` is the node with its pods. It is `exact` if it includes the whole ledger. A "placeholder" stands in
 for a pod whose requests could not be read in time.
