@@ -133,7 +133,7 @@ def _contents(name: str, data: bytes) -> Iterator[Source]:
 
     if data.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         yield from _zip(name, opened(), allowance)
-    elif opened().read(263)[257:] in (b"ustar\0", b"ustar "):
+    elif opened().read(263)[257:] in (b"ustar\0", b"ustar "):  # A tar header has its magic at byte 257.
         yield from _tar(name, opened(), allowance)
     else:
         yield Source(name, _read(opened(), name, allowance) if decompress else data, named=True)
@@ -163,7 +163,8 @@ def _unzip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bytes:
     if member.compress_type == zipfile.ZIP_BZIP2:
         data = bz2.BZ2Decompressor().decompress(packed, member.file_size)
     else:
-        # Zip puts four bytes before LZMA's five of properties, and omits the size, here given as unknown.
+        # Convert to the .lzma format: drop zip's 4-byte prefix, keep the 5 bytes of LZMA properties, and
+        # insert the 8-byte size field that zip omits. All ones there means that the size is unknown.
         stream = packed[4:9] + b"\xff" * 8 + packed[9:]
         data = lzma.LZMADecompressor(lzma.FORMAT_ALONE).decompress(stream, member.file_size)
     if zlib.crc32(data) != member.CRC:

@@ -175,6 +175,7 @@ class Reflector:
         relist = bool(table)
         params = {"limit": str(self._informers.page_size), **self._selector}
         while True:
+            # The first page of the first list keeps the client's default timeout, which is shorter.
             timeout = _LIST_TIMEOUT if self.listed.is_set() or "continue" in params else None
             body = await self._client.request("GET", self._path, None, params, timeout=timeout, limited=False)
             page = _page_from(self._client, body)
@@ -288,6 +289,7 @@ class Reflector:
             with suppress(TimeoutError):
                 async with asyncio.timeout(None) as self._watching:
                     await self._watch_for(seconds)
+                # A watch that ended far too early or too late may not have delivered every change.
                 if seconds / 2 < time.monotonic() - started < seconds + _LATE:
                     self._complete_to = started
         finally:

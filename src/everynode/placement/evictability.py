@@ -30,9 +30,10 @@ class EvictionBlocker(Enum):
 
 
 def marked_do_not_disrupt(record: Object) -> bool:
-    """Return whether a node or NodeClaim has the annotation, with any value but "false".
+    """Return whether a node or NodeClaim has the do-not-disrupt annotation, with any value but "false".
 
-    An annotation that rightsize has set does not count, because it is meant for Karpenter alone.
+    It does not count if everynode's own `rightsize` component set it, because that is meant for Karpenter
+    alone.
     """
     if (mark := mark_of(record)) is not None and mark.owns_do_not_disrupt:
         return False
@@ -42,8 +43,8 @@ def marked_do_not_disrupt(record: Object) -> bool:
 def is_protected(pod: Pod, now: Instant) -> bool:
     """Return whether the pod's do-not-disrupt annotation is in force.
 
-    A duration counts from the pod's start. Any other value but "false" protects for ever, so that a
-    mistyped one costs nobody a pod.
+    The value may be a duration, which counts from the pod's start. Any other value but "false" protects for
+    ever, so that a typo does not get the pod evicted.
     """
     value = pod.annotations.get(DO_NOT_DISRUPT, "false")
     if value in ("true", "false"):

@@ -26,7 +26,7 @@ class StagedRollout(NamedTuple):
 
 
 def staged_rollout(context: DiagnosisContext, daemonset: DaemonSet) -> StagedRollout:
-    """Return how the DaemonSet's staged rollout stands. All fields are empty if it has not opted in."""
+    """Return how the DaemonSet's staged rollout stands. Without `waves`, all fields are empty."""
     waves, state = waves_of(daemonset), rollout_state(daemonset)
     if waves is None:
         return StagedRollout()
@@ -36,7 +36,8 @@ def staged_rollout(context: DiagnosisContext, daemonset: DaemonSet) -> StagedRol
     notes: tuple[str, ...] = (f"{subject} will halt: {waves.error}.",) if waves.error else ()
     notes += (f"{subject} may not be staged: {warning.message}.",) if warning else ()
 
-    # Just after a fix is applied, the state still has the halt of the revision before it.
+    # Ignore a state that is about an earlier revision: just after a fix is applied, it still has the old
+    # halt. Without ControllerRevisions to compare with, go by the DaemonSet's `observedGeneration`.
     hashes = context.reservations.daemon(daemonset).update_revision.hashes
     if not (state.revision in hashes if context.revisions(daemonset) else is_observed(daemonset)):
         return StagedRollout(waiting_for="the rollout component to see this revision", notes=notes)

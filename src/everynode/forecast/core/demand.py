@@ -37,7 +37,7 @@ Address = tuple[Kind[Object], Key]
 
 @dataclass(slots=True)
 class Demand:
-    """The result of applying the manifests."""
+    """The pods to place once the manifests are applied, and the workloads whose plan is uncertain."""
 
     pods: list[Pod] = field(default_factory=list)
     """The pods that need a node."""

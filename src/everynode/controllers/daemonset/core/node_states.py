@@ -83,7 +83,7 @@ class NodeStates:
 
     @property
     def wake_at(self) -> Instant | None:
-        """When a pod next becomes available, or a node's back-off ends."""
+        """When a pod next becomes available, or the back-off for replacing a finished pod ends."""
         return self._timers[0][0] if self._timers else None
 
     def refresh(self, cluster: Store, daemonset: DaemonSet, current: UpdateRevision, now: Instant) -> None:
@@ -108,6 +108,7 @@ class NodeStates:
         """Store a staged rollout's new state, and mark the nodes that it affects to be assessed again."""
         old, self.staging = self.staging, staging
         if old and staging and old.good == staging.good:
+            # The last good revision is the same, so only nodes that joined or left the batch are affected.
             self._changed.update(old.batch ^ staging.batch)
         elif old != staging:
             self._changed.update(self.needs)

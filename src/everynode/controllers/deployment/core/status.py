@@ -27,8 +27,9 @@ def status_write(
 ) -> tuple[Patch | None, Instant | None]:
     """Return the status write that is due, if any, and when to check again.
 
-    `collided` says that the name for a new ReplicaSet is taken, which raises `collisionCount`.
-    `best` is passed on to `next_verdict`.
+    `creation` is the result of our attempt to create the current ReplicaSet. `collided` says that the name
+    for a new ReplicaSet is taken, which raises `collisionCount`. `best` is the furthest that the rollout had
+    come as of the last status write, if the caller knows it.
     """
     deployment, counts = rollout.deployment, rollout.counts
     terminating = sum(each.terminating_replicas or 0 for each in rollout.sets)
@@ -63,7 +64,8 @@ def _next_progress_write(deployment: Deployment, verdict: Condition | None) -> I
     last = deployment.condition(PROGRESSING)
     if last is None or verdict is None or last.reason not in _UNDER_WAY or verdict.reason not in _UNDER_WAY:
         return 0.0
-    # Reporting progress late also moves the deadline, so a short deadline gets a shorter interval.
+    # `progressDeadlineSeconds` counts from the last progress that was written, so a delayed write extends
+    # the deadline. A short deadline therefore gets a shorter delay.
     return (last.updated or 0.0) + (_PROGRESS_INTERVAL if deployment.progress_deadline >= 60 else 1.0)
 
 

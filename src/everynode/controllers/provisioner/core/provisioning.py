@@ -51,6 +51,7 @@ class SolverInput:
     in_commands: frozenset[str]
     """The nodes that a disruption command is to remove. Their pods need room, but get no launch here."""
     claims_without_capacity: frozenset[str]
+    """The NodeClaims for which the cloud had no capacity. They do not count towards the back-off."""
 
     @property
     def pods(self) -> list[Pod]:
@@ -90,6 +91,7 @@ def solve_input(solver_input: SolverInput) -> Solution:
 
     The expected pods are left out if they would take a real pod's place, as they can at a pool's limit.
     """
+    # With expected pods, the launches come from a second solve, so a quick packing is enough for the first.
     solution = solve(solver_input.snapshot, thorough=solver_input.with_expected is None)
     if solver_input.with_expected is None or not solution.launches:
         return solution
@@ -152,7 +154,8 @@ class Provisioning:
     def _placeable(self, solution: Solution) -> list[Pod]:
         """Return the pending pods that a scheduler can bind without waiting for a new node.
 
-        A pod with topology spread may fit on a working node only once its siblings are on new ones.
+        Launches wait a while for these pods to be bound. A pod with topology spread is left out if a pod like
+        it is planned for a new node, because the spread may keep it Pending until that node is up.
         """
         on_working, on_new = list[Pod](), [pod for launch in solution.launches for pod in launch.pods]
         for name, pods in solution.on_existing.items():
@@ -167,12 +170,12 @@ class Provisioning:
         backoff = LaunchBackoff(state, solver_input.pods, solver_input.claims_without_capacity, now)
         claims_starting = any(state.is_starting(claim, now) for claim in state.claims.values())
         real = {pod.uid for pod in solver_input.snapshot.pods}
-        # Pods are expected only because others are pending, so the guess ends when all of those have gone.
+        # Launch for expected pods, which do not exist yet, only while some real pod is still pending.
         any_pending = any(not pod.node and not self._has_changed(pod) for pod in solver_input.snapshot.pods)
 
         def needs_launch(pod: Pod) -> bool:
-            # Do not launch again for a pod that has a NodeClaim while claims are still starting: if another
-            # pod took its slot, that pod's slot is free.
+            # While any NodeClaim is starting, do not launch again for a pod that already has one. If another
+            # pod has taken its planned room, the room that was planned for that other pod is free instead.
             has_claim = claims_starting and pod.uid in solver_input.nominated
             return not (
                 has_claim

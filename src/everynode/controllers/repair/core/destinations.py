@@ -1,9 +1,9 @@
 """Checks that evicted pods would have somewhere to go: room on another node, or an autoscaler.
 
-Repair evicts pods ("victims") from a starved node, the `source`, to make room for a DaemonSet's pod. It asks
-this module first, so that it leaves no replacement Pending. A move pairs a victim with a node where its
-replacement fits without taking room that is held for that node's own daemons. rightsize is the component that
-can launch a Karpenter node on repair's request.
+A node is "starved" if a DaemonSet's pod does not fit on it. Repair makes room by evicting pods ("victims")
+from that node, the `source`. It asks this module first, so that it leaves no replacement Pending. A move
+pairs a victim with a node where its replacement fits without taking room that is held for that node's own
+daemons. rightsize is the component that can launch a Karpenter node on repair's request.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -44,10 +44,11 @@ class NewNodes(Enum):
 
 
 class Destinations:
-    """Finds new nodes for the pods of `source`. Make a new one for each decision, because it caches.
+    """Finds other nodes for the pods of `source`. Make a new instance for each decision, because it caches.
 
     `expected_moves` has the room that earlier evictions are counting on. Only the nodes for which
-    `has_started` is true are considered.
+    `has_started` is true are considered. `assume_autoscaler` says that some autoscaler can add a node like
+    `source`, even if no Karpenter NodePool can.
     """
 
     def __init__(
@@ -69,7 +70,10 @@ class Destinations:
         self._filters: dict[str, Filters] = {}
 
     def moves(self, pods: Sequence[Pod]) -> Moves | None:
-        """Return a destination for each of the pods such that all fit together, or None if none is found."""
+        """Return the pods that go to each existing node, or None if some pod has nowhere to go.
+
+        All the moves fit together. A pod that counts on a node yet to be launched is not in the result.
+        """
         moves: dict[str, list[Pod]] = {}
         for pod in sorted(pods, key=_size, reverse=True):
             if unsupported_reason(pod, self._cluster):
@@ -125,7 +129,8 @@ class Destinations:
         beside = [*earlier.arriving_on(node), *moves.get(node.name, ())]
         if self._reservations.of(node).holds_broken_by(pod, beside=[*beside, *filters.nominees(node)]):
             return False
-        # Moves between other nodes matter only to topology rules: those of these pods, or their own.
+        # Earlier moves between other nodes all matter if a pod that arrives here has spread or pod affinity
+        # rules. Otherwise, only the moved pods with anti-affinity can keep it out.
         together = [pod, *beside]
         related = earlier.all if any(map(_has_topology_rules, together)) else earlier.with_anti_affinity
         gone = [*victims, *earlier.leaving(node)]

@@ -94,7 +94,10 @@ class NodeSearch:
         return None if pod.pinned_to or not nodes else next(filter(self.admits, self._ranked()), None)
 
     def planned(self, slots: PlannedSlots, now: Instant) -> Node | KeptOut | None:
-        """Return the same as `best`, but follow the provisioner's plans."""
+        """Return the best node like `best`, but prefer one that the provisioner launched for this pod.
+
+        Return `KeptOut` if the pod fits only on nodes that are still reserved for other pods.
+        """
         pod, nodes = self._pod, self._arrays.reservations.cluster.nodes
         if pod.pinned_to or pod.nominated_node or not nodes:
             return self.best()
