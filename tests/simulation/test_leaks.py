@@ -31,11 +31,13 @@ _BOUNDED = {
     *(
         "totals",
         "results",
+        "_results",
         "endings",
         "_metrics",
         "_axes",
         "observations",
     ),  # one entry for each of a few kinds
+    "_unused",  # free numbers of rows and domains, which the most nodes at one time limit
     "_history",  # repair's, which each of its plans prunes by age
 }
 """Attributes that may grow here, as this churn is too short to fill them."""

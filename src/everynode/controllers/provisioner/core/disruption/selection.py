@@ -63,6 +63,8 @@ class CommandSelector:
         self._context, self._state, self._rules = context, context.state, rules
         self.blocked_at = {key: at for key, at in blocked_at.items() if key[0] in self._state.cluster.nodes}
         self._found, self.last_search = last_search.found, last_search._replace(found=None)
+        if not self._state.claims:
+            self.last_search = LastSearch(last_search.at)  # Its nodes have all gone.
         self.search: Search | None = None
         """The search for consolidation to run after this pass."""
         self.events: list[EventSpec] = []
