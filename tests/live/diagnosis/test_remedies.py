@@ -1,5 +1,6 @@
 """Faults on a real API server: each remedy's command is run as printed, and the fault must then go."""
 
+import json
 import re
 import shlex
 import time
@@ -283,7 +284,11 @@ def test_the_command_for_a_pod_that_was_never_created_shows_what_the_dump_left_o
     stage.daemon(ready=1)
     stage.await_refusal()
     dump = tmp_path / "dump.json"
-    dump.write_text(run(stage, f"kubectl get nodes,daemonsets,pods -n {stage.name} -o json").stdout)
+    listed = json.loads(run(stage, f"kubectl get nodes,daemonsets,pods -n {stage.name} -o json").stdout)
+    # The `status` component of an earlier test may have written the refusal into a condition by now.
+    (daemonset,) = (each for each in listed["items"] if each["kind"] == "DaemonSet")
+    daemonset["status"].pop("conditions", None)
+    dump.write_text(json.dumps(listed))
     report = everynode.check(dump, namespace=stage.name, now=time.time() + 3600)
     (finding,) = (each for each in report.findings if each.cause == "unknown")
     assert "FailedCreate" in paste(stage, finding).stdout
