@@ -62,6 +62,7 @@ def _worker(parts: Sequence[KubectlList]) -> Iterator[BinaryIO]:
     read_end, write_end = os.pipe()
     with os.fdopen(read_end, "rb") as results:
         with os.fdopen(write_end, "wb") as output:
+            _enlarge(write_end)
             if (pid := os.fork()) == 0:
                 # Whatever goes wrong, the parent sees the pipe end. If the parent dies, a write fails.
                 try:
@@ -77,6 +78,15 @@ def _worker(parts: Sequence[KubectlList]) -> Iterator[BinaryIO]:
             with suppress(ProcessLookupError, ChildProcessError):  # The caller may ignore SIGCHLD.
                 os.kill(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
+
+
+def _enlarge(pipe: int) -> None:
+    """Let the pipe hold several parts, so that a worker can go on while the parent is busy."""
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):  # The system's limit may be lower.
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, 1024**2)
 
 
 def _decode_part(part: KubectlList) -> bytes:
