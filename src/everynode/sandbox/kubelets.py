@@ -207,7 +207,7 @@ class Kubelets:
         if pod.finalizers and not pod.terminal:
             # A finalizer keeps the pod in the API, and its owner waits to see its final phase.
             await self._write_stage(pod, runtime, final_stage)
-        elif pod.deleted is None or pod.grace_period:
+        elif pod_status.needs_final_delete(pod):
             options = {"gracePeriodSeconds": 0, "preconditions": {"uid": pod.uid}}
             await self._client.request("DELETE", BOUND_POD.path(pod.namespace, pod.name), options)
 

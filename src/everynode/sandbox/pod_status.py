@@ -231,3 +231,12 @@ def _restart_fields(container: Container, run: ContainerRun) -> Json:
 def _exited(code: int, started: Instant, finished: Instant) -> Json:
     times = {"startedAt": format_instant(started), "finishedAt": format_instant(finished)}
     return {"terminated": {"exitCode": code, "reason": "Error" if code else "Completed", **times}}
+
+
+def needs_final_delete(pod: BoundPod) -> bool:
+    """Return whether a stopped pod needs a delete without a grace period, and does not just await finalizers.
+
+    The API server first stores the zero grace period, and then removes the pod. If it dies in between, the
+    pod stays until the delete is sent again.
+    """
+    return pod.deleted is None or bool(pod.grace_period) or not pod.finalizers

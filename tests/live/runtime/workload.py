@@ -42,7 +42,7 @@ class Workload:
         plane.add_nodes(node(f"n{index}") for index in range(1, NODES))
         plane.create(daemonset("logs", cpu="200m", strategy=rolling(1)))
         plane.create(deployment("web", replicas=WEB, cpu="300m", strategy=rolling(1, 1)))
-        eventually(self._topology_index, {("logs", IMAGE, True): NODES - 1, ("web", IMAGE, True): WEB})
+        eventually(self._pod_counts, {("logs", IMAGE, True): NODES - 1, ("web", IMAGE, True): WEB})
         self._first_pods = {pod["metadata"]["name"] for pod in plane.pods()}
 
     @contextmanager
@@ -77,16 +77,16 @@ class Workload:
             ("web", NEW_IMAGE, True): WEB,
             ("burst", IMAGE, True): BURST,
         }
-        return self._topology_index() == wanted
+        return self._pod_counts() == wanted
 
-    def _topology_index(self):
+    def _pod_counts(self):
         return dict(Counter((app(pod), image(pod), is_ready(pod)) for pod in self._plane.pods()))
 
     def _check_the_end(self):
         plane = self._plane
 
         def settled():
-            assert self.finished(), self._topology_index()
+            assert self.finished(), self._pod_counts()
             logs, web = plane.status("DaemonSet", "logs"), plane.status("Deployment", "web")
             assert (logs["updatedNumberScheduled"], logs["numberAvailable"]) == (NODES, NODES)
             assert (web["replicas"], web["updatedReplicas"], web["availableReplicas"]) == (WEB, WEB, WEB)
