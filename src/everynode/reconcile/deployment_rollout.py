@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from hashlib import sha256
 from weakref import WeakKeyDictionary
 
 import msgspec
@@ -23,7 +22,7 @@ _QUANTITIES = {"sizeLimit", "divisor"}
 _SAME_AS_ABSENT_IF_EMPTY = _TEXT_MAPS | _QUANTITY_MAPS | {"metadata", "resources"}
 
 _comparison_hashes: WeakKeyDictionary[Template, str] = WeakKeyDictionary()
-_digests: WeakKeyDictionary[Template, bytes] = WeakKeyDictionary()
+_split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def comparison_hash(template: Template) -> str:
@@ -34,7 +33,7 @@ def comparison_hash(template: Template) -> str:
     known = _comparison_hashes.get(template)
     if known is None:
         known = _comparison_hashes[template] = short_hash(
-            canonical_json(_normalized(_unhashed(template))), 40
+            canonical_json(_normalized(_unhashed(template.content()))), 40
         )
     return known
 
@@ -47,19 +46,17 @@ def _is_same(one: Template, other: Template) -> bool:
     """
     if one.requirements.images != other.requirements.images:
         return False
-    return _digest(one) == _digest(other) or comparison_hash(one) == comparison_hash(other)
+    return _as_written(one) == _as_written(other) or comparison_hash(one) == comparison_hash(other)
 
 
-def _digest(template: Template) -> bytes:
-    known = _digests.get(template)
-    if known is None:
-        known = _digests[template] = sha256(msgspec.json.encode(_unhashed(template))).digest()
-    return known
+def _as_written(template: Template) -> Json:
+    """Return the template without the hash label. Only its metadata is decoded, and its spec stays JSON."""
+    fields = _split_fields(template.raw)
+    return _unhashed({**fields, "metadata": msgspec.json.decode(fields.get("metadata", b"null"))})
 
 
-def _unhashed(template: Template) -> Json:
-    """Return the template's content without the `pod-template-hash` label."""
-    content = template.content()
+def _unhashed(content: Json) -> Json:
+    """Remove the `pod-template-hash` label from a template's content, and return that content."""
     ((content.get("metadata") or {}).get("labels") or {}).pop(TEMPLATE_HASH, None)
     return content
 
