@@ -60,10 +60,9 @@ class NodeShortfall:
 
     def filled_at(self) -> Instant:
         """Return the binding time of the first pod after which the daemon no longer fitted."""
-        later: list[Pod] = []
+        short = self.short
         for pod in reversed(self.occupants):
-            later.append(pod)
-            if self.fits_without(later):
+            if not (short := shortfall(short, pod.requirements.requests)):
                 return pod.arrived
         return self.node.created
 
