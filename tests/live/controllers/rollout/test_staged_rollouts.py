@@ -69,6 +69,17 @@ def is_stock(release):
     return any(each["kind"] == "ValidatingAdmissionPolicy" for each in release.manifests)
 
 
+def findings(plane):
+    return everynode.check(namespace=plane.namespace, kubeconfig=plane.kubeconfig).findings
+
+
+def run_the_remedy_for_the_halt(plane):
+    (halt,) = (each for each in findings(plane) if each.cause == "rollout-halted")
+    ((program, *arguments),) = map(shlex.split, halt.problem.commands)
+    assert program == "everynode"
+    return plane.cli(*arguments)
+
+
 def seconds(timestamp):
     return datetime.fromisoformat(timestamp).timestamp()
 
@@ -249,6 +260,7 @@ def test_a_failed_release_can_be_rolled_back_automatically_but_only_once(plane, 
     agent.update(broken)
     assert "CrashLoopBackOff" in agent.halts("RolledBack")
     agent.finishes(GOOD)
+    assert "CrashLoopBackOff" in run_the_remedy_for_the_halt(plane).stdout
     before = agent.uids()
     agent.update(broken)
     agent.halts("FailedBefore")
@@ -354,18 +366,13 @@ def test_no_tool_passes_before_the_last_wave(plane, tmp_path):
 
 @beside_stock
 def test_the_command_that_check_prints_for_a_halt_ends_it(plane):
-    def findings():
-        return everynode.check(namespace=plane.namespace, kubeconfig=plane.kubeconfig).findings
-
     agent = Agent(plane, nodes=2)
     agent.opt_in("1").update()
     agent.crash_once(*agent.soaks())
     agent.halts("PodRestarted")
-    (halt,) = (each for each in findings() if each.cause == "rollout-halted")
-    ((program, *arguments),) = map(shlex.split, halt.problem.commands)
-    assert (program, plane.cli(*arguments).returncode) == ("everynode", 0)
+    assert run_the_remedy_for_the_halt(plane).returncode == 0
     agent.finishes(GOOD)
-    eventually(findings, ())
+    eventually(lambda: findings(plane), ())
 
 
 @beside_stock
