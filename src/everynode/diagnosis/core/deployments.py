@@ -77,7 +77,7 @@ class _DeploymentAssessor:
         """The new pods that do not serve."""
         # In a dump without annotations, only the condition's message says which ReplicaSet it is about.
         outdated = is_outdated(rollout) if REVISION in deployment.annotations else names_another_set(rollout)
-        self._verdict = None if outdated else deployment.condition(PROGRESSING)
+        self._progressing = None if outdated else deployment.condition(PROGRESSING)
         """The Progressing condition, or None if it is absent or about an earlier revision."""
         # Complete means that all the wanted pods are new and serve, and that no old ones are left or wanted.
         self._complete = (
@@ -131,9 +131,9 @@ class _DeploymentAssessor:
             ):
                 return reported_refusal(self._context, self._deployment, DEPLOYMENT.name)
             return reported_refusal(self._context, current, REPLICASET.name)
-        verdict = self._deployment.condition(PROGRESSING)
-        if verdict is not None and verdict.reason == Reason.CREATE_REFUSED:
-            return refused(self._deployment, verdict.message, f"Condition {PROGRESSING}", "ReplicaSet")
+        condition = self._deployment.condition(PROGRESSING)
+        if condition is not None and condition.reason == Reason.CREATE_REFUSED:
+            return refused(self._deployment, condition.message, f"Condition {PROGRESSING}", "ReplicaSet")
         return None
 
     def _serves(self, pod: Pod) -> bool:
@@ -157,8 +157,8 @@ class _DeploymentAssessor:
     @property
     def _succeeded_at(self) -> Instant | None:
         """When the current revision finished rolling out, or None if it has not."""
-        verdict = self._verdict
-        return verdict.updated or 0.0 if verdict and verdict.reason == Reason.SUCCEEDED else None
+        condition = self._progressing
+        return condition.updated or 0.0 if condition and condition.reason == Reason.SUCCEEDED else None
 
     def _problems(self) -> list[_NodeProblem]:
         """Return everything that keeps the Deployment from having all of its pods available."""
@@ -271,33 +271,33 @@ class _DeploymentAssessor:
 
         A timeout in the Progressing condition counts only if it is about the current revision.
         """
-        deployment, current, verdict = self._deployment, self._rollout.current, self._verdict
+        deployment, current, condition = self._deployment, self._rollout.current, self._progressing
         if deployment.paused or not deployment.has_deadline or not is_observed(deployment):
             return None
         if self._succeeded_at is not None and not self._old_active:
             return None
         progressed = self._last_change()
-        # After this block, `verdict` is set only if the controller reported a timeout and nothing has
+        # After this block, `condition` is set only if the controller reported a timeout and nothing has
         # progressed since. Otherwise the deadline is measured here, from `progressed`.
-        if verdict is not None and verdict.reason == Reason.TIMED_OUT:
-            if progressed > (verdict.updated or 0.0):
-                verdict = None
-        elif verdict is not None:
-            progressed, verdict = max(progressed, verdict.updated or 0.0), None
+        if condition is not None and condition.reason == Reason.TIMED_OUT:
+            if progressed > (condition.updated or 0.0):
+                condition = None
+        elif condition is not None:
+            progressed, condition = max(progressed, condition.updated or 0.0), None
         elif not self._new:
             return None  # A reused ReplicaSet that has no pods does not show when its rollout began.
-        if verdict is None and self._context.is_recent(progressed, deployment.progress_deadline + 1):
+        if condition is None and self._context.is_recent(progressed, deployment.progress_deadline + 1):
             return None
         subject = f"ReplicaSet {current.name}" if current else "The Deployment"
         ready = len(self._new) - len(self._unavailable)
         moments = [Moment(progressed, "workload", "it last made progress")]
-        if verdict is None:
+        if condition is None:
             moments.append(
                 Moment(progressed + deployment.progress_deadline, "controller", "the deadline passed")
             )
         else:
             moments.append(
-                Moment(verdict.updated or progressed, "controller", "its controller reported the timeout")
+                Moment(condition.updated or progressed, "controller", "its controller reported the timeout")
             )
         return Problem(
             Cause.DEADLINE_EXCEEDED,
@@ -341,17 +341,17 @@ class _DeploymentAssessor:
     def _false_success(self) -> Problem | None:
         """Return a problem if the Progressing condition reports the success of another ReplicaSet."""
         deployment, current = self._deployment, self._rollout.current
-        verdict = deployment.condition(PROGRESSING)
-        if self._complete or verdict is None or verdict.reason != Reason.SUCCEEDED or current is None:
+        condition = deployment.condition(PROGRESSING)
+        if self._complete or condition is None or condition.reason != Reason.SUCCEEDED or current is None:
             return None
         if not is_observed(deployment) or not names_another_set(self._rollout) or self._old_active:
             return None
         return Problem(
             Cause.STALE_STATUS,
             "The status reports the success of another revision, so this rollout will never time out.",
-            f"It names ReplicaSet {named_set(verdict)}; the current one is {current.name}.",
+            f"It names ReplicaSet {named_set(condition)}; the current one is {current.name}.",
             "Gate pipelines on `everynode wait`, or run everynode's status component, which corrects this.",
-            evidence=(f"Condition {PROGRESSING} has reason {verdict.reason}: {quoted(verdict.message)}",),
+            evidence=(f"Condition {PROGRESSING} has reason {condition.reason}: {quoted(condition.message)}",),
             fatal=False,
         )
 

@@ -31,7 +31,7 @@ def toleration_for(taint: Taint) -> str:
     return f"{{key: {key}, operator: Exists, effect: {taint.effect}}}"
 
 
-def _paste(taints: Collection[Taint]) -> str:
+def _suggest_tolerations(taints: Collection[Taint]) -> str:
     """Return a sentence with the tolerations for these taints, ready to paste into a template."""
     verb = "This toleration matches" if len(taints) == 1 else "These tolerations match"
     return f"{verb}: {', '.join(map(toleration_for, taints))}."
@@ -62,7 +62,13 @@ def barred_by_taint(context: DiagnosisContext, daemonset: DaemonSet, node: Node)
     misses = "; and ".join(taint_miss(daemonset, taint) for taint in taints)
     detail = f"On {node.name}, {misses}."
     return Problem(
-        Cause.BARRED_BY_TAINT, summary, detail, advice, _paste(taints), tuple(evidence), fatal=False
+        Cause.BARRED_BY_TAINT,
+        summary,
+        detail,
+        advice,
+        _suggest_tolerations(taints),
+        tuple(evidence),
+        fatal=False,
     )
 
 
@@ -71,7 +77,7 @@ def expected_but_excluded(
 ) -> Problem:
     """Return the problem of a node that the expect-nodes annotation demands and the template rules out."""
     taints = permanent_barring_taints(context.reservations, daemonset, node)
-    step, commands = _paste(taints) if taints else "", []
+    step, commands = _suggest_tolerations(taints) if taints else "", []
     if fall is not None and node.name in fall.before:
         step = f"Revision {fall.previous.number} covered this node. {step}".strip()
         commands.append(rollback_command(daemonset, fall.previous))
@@ -150,7 +156,7 @@ def tainted_out(context: DiagnosisContext, daemonset: DaemonSet, names: Collecti
         "The DaemonSet runs nowhere: taints keep it off every node that it selects.",
         f"It selects {count(len(names), 'node')}, and {taint_miss(daemonset, first)}.",
         "Tolerate the taint, or delete the DaemonSet if it is not meant to run.",
-        _paste([first]),
+        _suggest_tolerations([first]),
         (
             f"That taint is on {listing(nodes)}.",
             *(f"On {listing(more)}, {taint_miss(daemonset, taint)}." for taint, more in others),

@@ -229,6 +229,7 @@ def _missing_pods(
     for number in range(len(kept), workload.replicas):
         # A StatefulSet's pod returns to the volumes of the one that it replaces.
         earlier = before[number].claims if kind is STATEFULSET and number < len(before) else ()
+        # If some pods are kept, the template's volumes have not changed, so the earlier claims are complete.
         claims = earlier if earlier and kept else tuple(dict.fromkeys((*earlier, *model.claims)))
         name = f"{workload.name} ({kind.name} {number})"
         pod = replace(model, name=name, uid=name, claims=claims)
