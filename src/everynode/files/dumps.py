@@ -20,7 +20,7 @@ from everynode.files.documents import Document, documents
 from everynode.files.kinds import matching_kinds, name_if_object
 from everynode.files.kubectl_lists import KubectlList, kubectl_list
 from everynode.files.manifests import as_stored, without_nulls
-from everynode.files.parallel_decoding import items_with_decoded_pods
+from everynode.files.parallel_decoding import parsed_items
 from everynode.files.sources import Source, sources
 from everynode.files.text import as_utf8
 from everynode.model.events import Event
@@ -87,7 +87,7 @@ def read_dump(
     lists = [found for path in paths if (found := kubectl_list(str(path)))]
     # If reading in pieces fails, everything is read again, which would repeat the calls of `on_skipped`.
     if len(lists) == len(paths) and on_skipped is None:
-        with suppress(CannotRun, ValueError, OSError, RecursionError):
+        with suppress(CannotRun, ValueError, OSError, RecursionError, msgspec.DecodeError):
             return _Reader(kinds, namespace, None).read_all(lists)
     return _Reader(kinds, namespace, on_skipped).read_all(map(str, paths))
 
@@ -153,7 +153,7 @@ class _Reader:
     def _read_list(self, listed: KubectlList) -> None:
         """Read a List that kubectl wrote. Raise ValueError if an item has no kind."""
         wants_pods = self._matching(POD.name, POD.api_version, listed.path) == [POD]
-        for number, item in enumerate(items_with_decoded_pods(listed) if wants_pods else listed.items(), 1):
+        for number, item in enumerate(parsed_items(listed, wants_pods), 1):
             if isinstance(item, Pod):
                 self._present.add(POD)
                 self._newest = _newest_timestamp(item, self._newest)

@@ -4,7 +4,6 @@ Each forked worker reads every n-th part of the file, and writes the pickled res
 reads the pipes in turn, so the items keep their order.
 """
 
-import io
 import os
 import pickle
 import re
@@ -15,10 +14,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
+import msgspec
 from msgspec import Raw
 
 from everynode.files.kubectl_lists import KubectlList
-from everynode.model.pod_requirements import PodRequirements
 from everynode.model.pods import POD, Pod
 from everynode.model.records import Undecodable
 
@@ -27,16 +26,20 @@ LEAST_PARTS = 32
 """A List with fewer parts is read in this process alone."""
 _MOST_WORKERS = 4
 _POD_HEADER = re.compile(rb'\{\s*"apiVersion": "v1",\s*"kind": "Pod"')
+_validate = msgspec.json.Decoder(Raw).decode
 
 
-def items_with_decoded_pods(listed: KubectlList) -> Iterator[Raw | Pod]:
-    """Yield the List's items in order, as JSON or, if a worker has decoded one, as a `Pod`.
+def parsed_items(listed: KubectlList, decode_pods: bool) -> Iterator[Raw | Pod]:
+    """Yield the List's items in order: as valid JSON or, with `decode_pods`, an ordinary pod as a `Pod`.
 
     Raise ValueError if the file turns out to hold anything else, or if a worker fails.
     """
+    if not decode_pods:
+        yield from map(_validate, listed.items())
+        return
     workers = worker_count()
     if workers < 2 or listed.end - listed.start < LEAST_PARTS * PART_SIZE:
-        yield from listed.items()
+        yield from map(_parse, listed.items())
         return
     parts = list(listed.parts(PART_SIZE))
     with ExitStack() as stack:
@@ -90,28 +93,14 @@ def _enlarge(pipe: int) -> None:
 
 
 def _decode_part(part: KubectlList) -> bytes:
-    """Return the pickled items of one part, with each ordinary pod decoded."""
-    items: list[Raw | Pod] = []
-    examples: dict[PodRequirements, Raw] = {}
-    for item in part.items():
-        if pod := _dumped_pod(item):
-            examples[pod.requirements] = item
-        items.append(pod or item)
-    pickler = pickle.Pickler(pickled := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    # Equal requirements must be the same object, so the parent gets them by decoding one pod that has them.
-    pickler.dispatch_table = {PodRequirements: lambda each: (_requirements_in, (bytes(examples[each]),))}
-    pickler.dump(items)
-    return pickled.getvalue()
+    """Return the pickled items of one part."""
+    return pickle.dumps([_parse(item) for item in part.items()], pickle.HIGHEST_PROTOCOL)
 
 
-def _dumped_pod(item: Raw) -> Pod | None:
-    """Return the pod in this JSON, or None for another kind, a manifest, or a pod that needs more care."""
+def _parse(item: Raw) -> Raw | Pod:
+    """Return the pod in this text. Another kind, a manifest, or a pod that needs more care stays JSON."""
     try:
         pod = POD.decode(item) if _POD_HEADER.match(item) else None
     except Undecodable:
-        return None
-    return pod if pod and pod.uid and pod.name else None
-
-
-def _requirements_in(pod: bytes) -> PodRequirements:
-    return POD.decode(pod).requirements
+        pod = None
+    return pod if pod and pod.uid and pod.name else _validate(item)

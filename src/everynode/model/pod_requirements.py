@@ -1,6 +1,7 @@
 """The parts of a pod's spec that scheduling depends on, shared between pods that have the same ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -52,6 +53,12 @@ class PodRequirements:
     """The features that a node must list in `status.declaredFeatures` to get the pod."""
     claimed_resources: tuple[str, ...] = ()
     """The extended resources for which kube-scheduler has made the pod a ResourceClaim."""
+    fingerprint: bytes = field(default=b"", init=False, repr=False)
+    """The key under which it is interned. A changed copy has none."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle it so that equal specs give the same object in the process that loads them, too."""
+        return _unpickle, (self.fingerprint, *(getattr(self, name) for name in self.__match_args__))
 
     @property
     def node_rules(self) -> tuple[object, ...]:
@@ -82,10 +89,17 @@ _decode_tolerations = msgspec.json.Decoder(tuple[Toleration, ...] | None).decode
 def requirements_of(spec: PodSpec, claimed_resources: tuple[str, ...] = ()) -> PodRequirements:
     """Return the interned requirements of a pod spec. `claimed_resources` come from the pod's status."""
     fingerprint = _fingerprint((shared_fields(spec), claimed_resources))
-    requirements = _interned.get(fingerprint)
-    if requirements is None:
-        requirements = _interned[fingerprint] = _build(spec, claimed_resources)
-    return requirements
+    return _interned.get(fingerprint) or _intern(fingerprint, _build(spec, claimed_resources))
+
+
+def _intern(fingerprint: bytes, requirements: PodRequirements) -> PodRequirements:
+    object.__setattr__(requirements, "fingerprint", fingerprint)
+    return _interned.setdefault(fingerprint, requirements)
+
+
+def _unpickle(fingerprint: bytes, *values: Any) -> PodRequirements:
+    requirements = PodRequirements(*values)
+    return _intern(fingerprint, requirements) if fingerprint else requirements
 
 
 def shared_fields(spec: PodSpec) -> tuple[object, ...]:

@@ -231,34 +231,36 @@ def _build(encoded: Encoded) -> Pod:
             ephemeral_claims.append(f"{meta.name}-{volume.name}")
         elif volume.empty_dir or volume.host_path:
             has_local_storage = True
+    deleted, grace_period = None, spec.termination_grace_period_seconds
+    if meta.deletion_timestamp:
+        deleted, grace_period = instant(meta.deletion_timestamp), meta.deletion_grace_period_seconds or 0
+    # The arguments are in the order of the fields. With this many keywords, the call takes six times as long.
     pod = Pod(
-        namespace=shared(meta.namespace),
-        name=meta.name,
-        uid=meta.uid,
-        version=meta.resource_version,
-        generation=meta.generation,
-        created=instant(meta.creation_timestamp) or 0.0,
-        deleted=instant(meta.deletion_timestamp),
-        labels=labels_from(bytes(meta.labels)),
-        annotations=_kept_annotations(bytes(meta.annotations)),
-        owner=controller_from(bytes(meta.owner_references)),
-        finalizers=meta.finalizers or (),
-        requirements=requirements,
-        node=shared(spec.node_name),
-        pinned_to=shared(pinned_to),
-        has_local_storage=has_local_storage,
-        grace_period=(meta.deletion_grace_period_seconds or 0)
-        if meta.deletion_timestamp
-        else spec.termination_grace_period_seconds,
-        phase=shared(status.phase),
-        reason=status.reason,
-        message=status.message,
-        ready_since=ready_since,
-        bound_at=bound_at,
-        unscheduled=unscheduled,
-        disruption=disruption,
-        nominated_node=status.nominated_node_name,
-        started=instant(status.start_time),
+        shared(meta.namespace),
+        meta.name,
+        meta.uid,
+        meta.resource_version,
+        meta.generation,
+        instant(meta.creation_timestamp) or 0.0,
+        deleted,
+        labels_from(bytes(meta.labels)),
+        _kept_annotations(bytes(meta.annotations)),
+        controller_from(bytes(meta.owner_references)),
+        meta.finalizers or (),
+        requirements,
+        shared(spec.node_name),
+        shared(pinned_to),
+        has_local_storage,
+        grace_period,
+        shared(status.phase),
+        status.reason,
+        status.message,
+        ready_since,
+        bound_at,
+        unscheduled,
+        disruption,
+        status.nominated_node_name,
+        instant(status.start_time),
         is_set_up=has_sandbox or status.phase == "Running",
         unready_since=unready_since,
     )

@@ -10,6 +10,7 @@ import yaml
 
 import everynode
 from everynode.files.kubectl_lists import kubectl_list
+from everynode.files.parallel_decoding import parsed_items
 from everynode.model.times import format_instant
 from everynode.placement.evictability import EvictionBlocker
 from everynode.sandbox import settings
@@ -305,4 +306,5 @@ def test_the_dump_that_a_remedy_asks_for_lets_check_judge(cluster, tmp_path):
     (command,) = re.findall(r"`(kubectl .*?)`", finding.remedy)
     rest.write_text(run(stage, command).stdout)
     assert everynode.check([partial, rest], namespace=stage.name).ok
-    assert list(kubectl_list(str(rest)).items()), "what kubectl really writes is read in pieces"
+    in_pieces = parsed_items(kubectl_list(str(rest)), decode_pods=True)
+    assert list(in_pieces), "what kubectl really writes is read in pieces"

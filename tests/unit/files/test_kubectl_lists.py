@@ -72,7 +72,7 @@ def assert_same_as_whole(path, data):
 def test_workers_decode_every_pod_in_order_and_replicas_still_share(path, monkeypatch, workers, part_size):
     use_workers(monkeypatch, workers, part_size)
     path.write_bytes(as_kubectl(ITEMS))
-    first, *pods = parallel_decoding.items_with_decoded_pods(kubectl_list(str(path)))
+    first, *pods = parallel_decoding.parsed_items(kubectl_list(str(path)), decode_pods=True)
     assert json.loads(bytes(first)) == ITEMS[0]
     assert pods == [POD.decode(json.dumps(each).encode()) for each in ITEMS[1:]]
     assert len({each.requirements for each in pods if isinstance(each, Pod)}) == 1
@@ -107,6 +107,15 @@ def test_a_file_that_only_begins_and_ends_like_one_list_is_read_whole(path, data
     (nodes, pods), _, _ = assert_same_as_whole(path, data)
     assert kubectl_list(str(path))
     assert (nodes["n1"].labels["owner"], len(pods)) == ("zoë", 4)
+
+
+@pytest.mark.parametrize("kinds", [(NODE,), (NODE, POD)], ids=["no pods", "pods"])
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_item_that_shares_a_line_with_one_of_an_unwanted_kind_is_read(path, monkeypatch, workers, kinds):
+    use_workers(monkeypatch, workers)
+    unwanted = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "settings"}}
+    path.write_bytes(as_kubectl([unwanted, *ITEMS]).replace(b",\n        {", b", {", 1))
+    assert list(read_dump([path], kinds).cluster.nodes) == ["n1"]
 
 
 @examples(60)
