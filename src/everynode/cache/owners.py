@@ -12,7 +12,8 @@ _OWNERS_BY_HASH_LABEL = {TEMPLATE_HASH: DEPLOYMENT.name, "rollouts-pod-template-
 def top_owner(cluster: Store, pod: Pod) -> tuple[str, Key]:
     """Return the kind and key of the pod's top-level owner, such as its Deployment, or of the pod itself.
 
-    If the pod's ReplicaSet is not in the store, the owner's name is the ReplicaSet's without the hash.
+    If the pod's ReplicaSet is not in the store, the owner is inferred from the pod's template hash label. For
+    example, the ReplicaSet `web-5d9c7` of a pod with `pod-template-hash=5d9c7` gives the Deployment `web`.
     """
     owner = pod.owner
     if owner is None:

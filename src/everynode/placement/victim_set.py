@@ -13,7 +13,7 @@ _STEPS_PER_CHECK = 50
 """One call of `enough` counts as this many steps, because it runs the scheduling filters."""
 
 Cost = tuple[int, float]
-"""The sum of a set's priorities, and then the sum of its sizes. Lower is better."""
+"""The sum of the pods' priorities, and then the sum of their `_VictimOption.share`. Lower is better."""
 
 
 class VictimSet(NamedTuple):
@@ -100,7 +100,10 @@ class _BranchAndBound:
         self._most_freed.reverse()
 
     def extend(self, chosen: list[Pod], left: list[int], start: int, count: int, cost: Cost) -> None:
-        """Try each way of adding exactly `count` options from index `start` on. `left` is still to free."""
+        """Try each way of adding exactly `count` options from index `start` on.
+
+        `left` has the amount of each needed resource that must still be freed.
+        """
         if not count:
             if all(amount <= 0 for amount in left) and (self._best_cost is None or cost < self._best_cost):
                 self.steps += _STEPS_PER_CHECK

@@ -1,8 +1,7 @@
 """The clock that planners are given.
 
 A planner is the part of a controller that decides what to write. It is passed the time and never reads a
-clock itself. A hold, mentioned below, is room on a node that is kept free for a DaemonSet's pod for a limited
-time.
+clock itself.
 """
 
 import time
@@ -18,8 +17,9 @@ _SLEW = 0.1
 class SteadyClock:
     """A clock that follows the wall clock, but catches up with a jump gradually and never runs backwards.
 
-    Holds, assumed pods and expectations each expire at an instant. A jump forward would expire them all at
-    once, before the watch had shown the writes that they wait for.
+    Assumed pods, expectations and holds (room that is kept free on a node for a DaemonSet's pod) each expire
+    at a set time. A jump forward would expire them all at once, before the watch had shown the writes that
+    they wait for. `steady` is the monotonic clock that measures how much time has really passed.
     """
 
     def __init__(self, steady: Callable[[], float] = elapsed) -> None:

@@ -46,7 +46,11 @@ class Context:
 
     @property
     def reservations(self) -> ReservationCache:
-        """The shared `ReservationCache`. It is built on first use, which must be in a constructor."""
+        """The shared `ReservationCache`, which is built on first use.
+
+        A component that needs it must first read this in its constructor, before it subscribes to the store.
+        Subscribers run in order, so an earlier one would see stale reservations.
+        """
         return self.shared_reservations()
 
 
@@ -58,7 +62,7 @@ class Component:
     """
 
     kinds: Sequence[Kind[Any]] = ()
-    """The kinds that it reads. A constructor may set them, because they are read afterwards."""
+    """The kinds that it reads. Its constructor may set this, because the informers are created afterwards."""
     optional_kinds: Sequence[Kind[Any]] = ()
     """The kinds that it can do without, if they are absent or forbidden. See `Store.unavailable`."""
 
@@ -66,7 +70,10 @@ class Component:
         self.context = context
 
     async def serve(self) -> None:
-        """Do the work of every replica. It starts before the first list, and may return early."""
+        """Do the work that each replica does, leader or not.
+
+        It starts before the first list, and may return early.
+        """
 
     async def lead(self) -> None:
         """Do the leader's work.

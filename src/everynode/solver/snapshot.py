@@ -1,4 +1,9 @@
-"""The solver's input. It is copied out of the cache, so that the solver can run on another thread."""
+"""The solver's input. It is copied out of the cache, so that the solver can run on another thread.
+
+The solver chooses the cheapest nodes to launch for pending pods. An offering is a node that could be
+launched: an instance type with a zone and a capacity type. A `claim` in this module is a Karpenter NodeClaim,
+except in `_claim_holder` and `claim_taken`, which are about PersistentVolumeClaims.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -81,7 +86,7 @@ class Snapshot:
     namespaces: Mapping[Key, Object]
     mounts: Mapping[Key, Mounts]
     unplaceable: tuple[Unplaced, ...]
-    """The pods that no node could help, such as those with a missing claim. They are not in `pods`."""
+    """The pods that no node could help, such as those with a missing PVC. They are not in `pods`."""
 
 
 def take_snapshot(
@@ -104,9 +109,9 @@ def take_snapshot(
     A pod that is already on a node is planned as if it had left that node. DaemonSet pods are ignored.
 
     - `pools` and `claims` default to the cluster's NodePools and NodeClaims.
-    - `pool_catalogs` has, by name, the pools that launch from another catalog than `catalog`.
+    - `pool_catalogs` gives, by NodePool name, the catalog of each pool that does not use `catalog`.
     - `nominated` gives, by NodeClaim name, the pods that are planned for it. They are placed on it first.
-      A node that has no NodeClaim is given by its own name.
+      For a node that has no NodeClaim, the key is the node's name.
     - `leaving` names the nodes that must get no more pods.
     - `zones` are used by pools that name no zones. They default to the zones of the cluster's nodes.
     """
@@ -235,7 +240,7 @@ def _existing_node(
     ports = [port for requirements in pod_requirements for port in requirements.ports]
     pool = cluster.table(NODE_POOL).get(node.labels.get(POOL_LABEL, ""))
     if starting and pool is not None and not node.ready and not any(pod.is_static for pod in pods):
-        # The node's static pods have not appeared yet. Leave the room that they take on the pool's others.
+        # The node's static pods have not appeared yet. Reserve what they use on the pool's other nodes.
         free = minus(free, pool.observations.static_requests)
         ports += pool.observations.static_ports
     # A hold is room reserved for one DaemonSet's pod. `replaces` is set if an older pod is still there.

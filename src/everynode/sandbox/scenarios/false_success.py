@@ -1,4 +1,8 @@
-"""The false success scenario: Deployments go back to an image that has failed before."""
+"""The false success scenario: Deployments go back to an image that has failed before.
+
+The stock Deployment controller can then keep reporting `NewReplicaSetAvailable`, although no pod works. A
+correct controller reports `ProgressDeadlineExceeded`. The scenario counts the Deployments that report each.
+"""
 
 import contextlib
 import itertools
@@ -35,8 +39,8 @@ def false_success(
 ) -> RolloutOutcome:
     """Roll Deployments of one replica through a good, a bad, the good and the bad image.
 
-    Their Progressing conditions are read once all report the failure, or else `grace` seconds after
-    the last progress deadline.
+    Their Progressing conditions are read once all report the failure, or else `deadline + grace` seconds
+    after all have moved to the last image. `deadline` is their `progressDeadlineSeconds`.
     """
     names = [f"web-{number}" for number in range(1, deployments + 1)]
     sandbox.add_nodes(manifests.node(f"node-{number}") for number in range(1, deployments // 50 + 2))
@@ -62,7 +66,8 @@ def false_success(
             sandbox.patch("Deployment", name, manifests.image_patch(image), how="strategic")
         wait_for_all(_is_updated_but_unavailable if image == _BAD_IMAGE else _succeeded, f"move to {image}")
 
-    with contextlib.suppress(TimedOut):  # a failure that is never reported is the fault to be shown
+    # A timeout is a valid result: it means that some Deployment has not reported its failure.
+    with contextlib.suppress(TimedOut):
         wait_for_all(
             lambda each: _progressing_reason(each) == "ProgressDeadlineExceeded", "fail", deadline + grace
         )

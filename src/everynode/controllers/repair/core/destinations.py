@@ -3,7 +3,7 @@
 A node is "starved" if a DaemonSet's pod does not fit on it. Repair makes room by evicting pods ("victims")
 from that node, the `source`. It asks this module first, so that it leaves no replacement Pending. A move
 pairs a victim with a node where its replacement fits without taking room that is held for that node's own
-daemons. rightsize is the component that can launch a Karpenter node on repair's request.
+daemons. The `rightsize` component can launch a Karpenter node on repair's request.
 """
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -38,9 +38,12 @@ class NewNodes(Enum):
 
     NONE = auto()
     LIKE_SOURCE = auto()
-    """An autoscaler launches one after the eviction. Repair has no catalog, and knows of no other size."""
+    """A node of the same size as `source`, which an autoscaler launches after the eviction.
+
+    Repair has no catalog of instance types, so it cannot count on any other size.
+    """
     ANY_SIZE = auto()
-    """rightsize launches one before the eviction, or says that it cannot."""
+    """A node of any size. The `rightsize` component launches it before the eviction, or says it cannot."""
 
 
 class Destinations:
@@ -129,8 +132,8 @@ class Destinations:
         beside = [*earlier.arriving_on(node), *moves.get(node.name, ())]
         if self._reservations.of(node).holds_broken_by(pod, beside=[*beside, *filters.nominees(node)]):
             return False
-        # Earlier moves between other nodes all matter if a pod that arrives here has spread or pod affinity
-        # rules. Otherwise, only the moved pods with anti-affinity can keep it out.
+        # If a pod that arrives here has topology spread, pod affinity or anti-affinity rules, every earlier
+        # move can affect the result. Otherwise, only the moves of pods that have anti-affinity can.
         together = [pod, *beside]
         related = earlier.all if any(map(_has_topology_rules, together)) else earlier.with_anti_affinity
         gone = [*victims, *earlier.leaving(node)]
@@ -155,7 +158,7 @@ class Destinations:
         return self._launchable[key]
 
     def _could_launch_for(self, pod: Pod) -> bool:
-        """Return whether the pod would fit on a new node that is like its own."""
+        """Return whether the pod would fit on a new node like `source`. `ANY_SIZE` allows a larger one."""
         if not self._pools and not self._assume_autoscaler:
             return False
         source, filters = self._source, self._filters_for(pod)

@@ -1,9 +1,9 @@
 """Works out what `everynode fix` would do on each node, before anything is changed.
 
 `everynode fix` evicts pods from the nodes that are too full for a DaemonSet's pod ("starved"), and shows this
-preview first. A `Hold` describes the room that one daemon's next pod needs on one node. It is in the node's
-`holds` if that room is there and in `unfit` if not, and it is `missing` unless an older pod of the daemon
-still runs there.
+preview first. A `Hold` describes the room that one daemon's next pod needs on one node. A node's
+reservations list it under `holds` if the pod fits, and under `unfit` if it does not. `Hold.missing` is true
+if the node has no live pod of the daemon, and false if an older pod is waiting to be updated.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -39,6 +39,7 @@ class NodeFix:
     node: str
     plan: EvictionPlan
     short_of: Resources
+    """The resources that must be freed for the plan's daemons to fit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,7 @@ class FixPreview:
     blocked: Mapping[str, str]
     """The nodes that cannot be repaired, each with the reason."""
     rollbacks: Sequence[SuspectGrowth]
-    """The updates that block a repair because their requests look mistyped."""
+    """The DaemonSet updates that the user is advised to roll back, because their requests look mistyped."""
 
 
 def daemons_short_of_room(
@@ -57,7 +58,8 @@ def daemons_short_of_room(
 ) -> list[Hold]:
     """Return those of the DaemonSets whose next pod does not fit on the node.
 
-    A rolling update counts before it reaches the node. An `OnDelete` update does not, since it may never.
+    A DaemonSet whose older pod still runs on the node is included, because a rolling update will replace that
+    pod. With the `OnDelete` strategy it is left out, because the pod may never be replaced.
     """
     return [
         hold
@@ -116,7 +118,8 @@ def is_fixed(reservations: ReservationCache, fix: NodeFix) -> bool:
 def stalled_update(reservations: ReservationCache, fix: NodeFix, failed: Collection[str]) -> Key | None:
     """Return a DaemonSet whose rolling update can never reach the fix's node.
 
-    That is so once as many of its pods as may be updated at a time are stuck on the `failed` nodes.
+    `failed` names the nodes that could not be repaired. The update stops once the DaemonSet's unscheduled
+    pods for those nodes use up its `maxUnavailable` or `maxSurge`, whichever is larger.
     """
     cluster, node = reservations.cluster, reservations.cluster.nodes.get(fix.node)
     keys = {hold.daemon.key for hold in fix.plan.daemons}

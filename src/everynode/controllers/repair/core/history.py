@@ -1,8 +1,8 @@
 """Remembers repair's recent evictions and failed repairs, to enforce the limits on both.
 
-Repair evicts pods ("victims") from a node that is too full for a DaemonSet's pod. The limits are a number of
-evictions per minute and per node, and a wait before a failed repair is tried again. This history is in memory
-only.
+Repair evicts pods ("victims") from a node that is too full for a DaemonSet's pod. There are three limits:
+the number of evictions in any minute, the number of recent evictions from one node, and a wait before a
+failed repair is tried again. This history is in memory only.
 """
 
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from everynode.model.times import Instant
 
 MINUTE = 60.0
 _REPLACEMENT_EXPECTED_FOR = 15.0
-"""For this many seconds after an evicted pod has gone, its destination's room is counted as taken."""
+"""For this many seconds after an evicted pod has gone, the room for its replacement still counts as taken."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,10 @@ class EvictionHistory:
         return [each for each in self._evictions if each.pod.node == node]
 
     def allowed_at(self, count: int, per_minute: int) -> Instant:
-        """Return the earliest time at which `count` more evictions stay within the limit per minute."""
+        """Return the earliest time at which `count` more evictions stay within the limit per minute.
+
+        A time that is not in the future, such as 0, means that they may be made at once.
+        """
         must_expire = self._evictions[: max(0, len(self._evictions) + count - per_minute)]
         return max((each.at + MINUTE for each in must_expire), default=0.0)
 
