@@ -290,6 +290,15 @@ def test_a_consolidation_to_a_size_that_cannot_work_is_stopped(reason, stopped):
     assert scene.names("NodeClaim") == (["old"] if stopped else ["old", "small"])
 
 
+@pytest.mark.parametrize(("pending", "stopped"), [({}, False), ({"cpu": "100m"}, True)])
+def test_a_claim_that_pending_pods_could_fill_is_not_taken_for_a_consolidation(pending, stopped):
+    scene = replacing("Underutilized")
+    scene.put(waiting("replica", **pending))
+    scene.step("small")
+    assert ("small" not in scene.names("NodeClaim")) is stopped
+    assert (DO_NOT_DISRUPT in scene.annotations("Node", "old")) is stopped
+
+
 @pytest.mark.parametrize(
     ("after", "cpu", "deleted"), [(1, "15", True), (1, "15100m", False), (6, "15", False)]
 )

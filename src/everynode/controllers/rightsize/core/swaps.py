@@ -103,7 +103,7 @@ class SwapPlanner:
                 types = self._within_limits(pool, enough, without)
                 if types and _meets_min_values(claim, types):
                     return self._swap(claim, pool, small, types, now, delete_first=without is not None)
-        if consolidated := self._consolidated_by(claim):
+        if not self._may_be_for_pending_pods(small) and (consolidated := self._consolidated_by(claim)):
             self._stopped[pool.name] = claim
             return self._stop_consolidation(claim, small, consolidated)
         why = objection or self._why_no_type(claim, pool, bool(listed), enough)
@@ -122,9 +122,17 @@ class SwapPlanner:
 
     def _waiting_pods(self) -> Iterator[Pod]:
         """Yield the pods that Karpenter launches for: pending ones, and those on nodes that it removes."""
-        yield from (pod for pod in self._cluster.unbound_pods() if pod.is_workload)
+        yield from self._pending_pods()
         for node in self._leaving[True]:
             yield from active_workloads(self._cluster, node)
+
+    def _pending_pods(self) -> list[Pod]:
+        return [pod for pod in self._cluster.unbound_pods() if pod.is_workload]
+
+    def _may_be_for_pending_pods(self, fit: TypeFit) -> bool:
+        """Return whether the pending pods alone request as much as the claim was created for."""
+        pending = self._pending_pods()
+        return bool(pending) and not shortfall(fit.workloads, requests_of(pending))
 
     def _within_limits(
         self, pool: NodePool, types: Mapping[InstanceType, TypeFit], without: NodeClaim | None
@@ -196,11 +204,7 @@ class SwapPlanner:
             and claim.uid != stopped.uid
             and claim.requests == stopped.requests
             and 0 <= claim.created - stopped.created <= _SAME_COMMAND
-            and all(
-                shortfall(pod.requirements.requests, claim.requests)
-                for pod in self._cluster.unbound_pods()
-                if pod.is_workload
-            )
+            and all(shortfall(pod.requirements.requests, claim.requests) for pod in self._pending_pods())
         )
 
     def _stop_consolidation(self, replacement: NodeClaim, small: TypeFit, nodes: Sequence[Node]) -> Plan:
