@@ -156,6 +156,8 @@ class DisruptionBudget(Object, frozen=True, kw_only=True):
     """The disruptionsAllowed, or zero until the disruption controller has observed this generation."""
     disrupted: frozenset[str]
     """The names of pods that are already counted as disrupted."""
+    ignores_unready: bool
+    """Whether its `unhealthyPodEvictionPolicy` always allows the eviction of a pod that is not Ready."""
 
     def covers(self, pod: Object) -> bool:
         """Return whether the budget selects this pod."""
@@ -168,6 +170,7 @@ class DisruptionBudget(Object, frozen=True, kw_only=True):
 
 class _BudgetSpec(ApiStruct, frozen=True):
     selector: Selector | None = None
+    unhealthy_pod_eviction_policy: str | None = None
 
 
 class _BudgetStatus(ApiStruct, frozen=True):
@@ -189,6 +192,7 @@ def _build_budget(api: _Budget) -> DisruptionBudget:
         selector=api.spec.selector,
         allowed=api.status.disruptions_allowed if observed else 0,
         disrupted=frozenset(api.status.disrupted_pods),
+        ignores_unready=api.spec.unhealthy_pod_eviction_policy == "AlwaysAllow",
     )
 
 

@@ -105,7 +105,7 @@ class Budgets:
 
     def objection(self, pods: Iterable[Pod]) -> str | None:
         """Return why the budgets do not allow evicting all these pods at once, or None if they allow it."""
-        for _, budgets, exceeded in self._charges(pods):
+        for _, budgets, exceeded in self._charges(pod for pod in pods if not self._is_exempt(pod)):
             if len(budgets) > 1:
                 names = " and ".join(sorted(budget.key for budget in budgets))
                 return f"is covered by the disruption budgets {names}, and Kubernetes evicts no such pod"
@@ -116,6 +116,10 @@ class Budgets:
     def violated_by(self, pods: Iterable[Pod]) -> set[Key]:
         """Return the keys of the pods that would exceed a budget if all were deleted in this order."""
         return {pod.key for pod, _, exceeded in self._charges(pods) if exceeded}
+
+    def _is_exempt(self, pod: Pod) -> bool:
+        """Return whether the pod is not Ready, and its only budget lets such a pod be evicted at any time."""
+        return not pod.ready and [budget.ignores_unready for budget in self.charged_for(pod)] == [True]
 
     def _charges(self, pods: Iterable[Pod]) -> Iterator[tuple[Pod, Sequence[DisruptionBudget], bool]]:
         """Yield each pod with its budgets, and whether it exceeds one after the pods before it have gone."""

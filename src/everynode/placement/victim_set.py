@@ -26,7 +26,8 @@ class VictimSet(NamedTuple):
 
 def equivalence_key(pod: Pod) -> Hashable:
     """Return a key that is equal for pods that the filters and disruption budgets cannot tell apart."""
-    return pod.namespace, pod.requirements, tuple(pod.labels.items()), pod.claims, pod.pinned_to, pod.phase
+    labels = tuple(pod.labels.items())
+    return pod.namespace, pod.requirements, labels, pod.claims, pod.pinned_to, pod.phase, pod.ready
 
 
 def smallest_victim_set(

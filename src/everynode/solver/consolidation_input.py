@@ -146,7 +146,7 @@ class RemovalRules:
         if why := self._given.unjudged.get(pod.key):
             return f"cannot be placed elsewhere: {why}"
         # Replicas share their labels object, so the budgets' selectors run once for all of them.
-        replicas = pod.namespace, id(pod.labels), pod.phase
+        replicas = pod.namespace, id(pod.labels), pod.phase, pod.ready
         if replicas not in self._by_budgets:
             # The drain waits for budgets, so a budget only has to allow one eviction at a time.
             self._by_budgets[replicas] = self._given.budgets.objection([pod])

@@ -214,6 +214,21 @@ def test_fix_respects_a_budget_and_cures_a_full_node_once_the_budget_allows(clus
     assert not cluster.get("Node", full)["spec"].get("unschedulable")
 
 
+def test_fix_evicts_an_unready_pod_whose_budget_always_allows_that(cluster):
+    stage = Stage(cluster, "unready")
+    stage.node()
+    stage.deployment(cpu="1900m", image=f"example.test/{settings.NEVER_READY}")
+    eventually(lambda: [each["status"]["phase"] for each in stage.pods("web")], ["Running"])
+    stage.node(cpu="4")
+    spec = {"maxUnavailable": 0, "selector": {"matchLabels": {"app": "web"}}}
+    spec["unhealthyPodEvictionPolicy"] = "AlwaysAllow"
+    cluster.create(objects.manifest("policy/v1", "PodDisruptionBudget", "web", stage.name, spec=spec))
+    let_pass()
+    stage.daemon(cpu="200m", ready=1)
+    assert paste(stage, await_finding(stage, "added-later"), "--yes").returncode == 0
+    stage.await_ready("agent", 2)
+
+
 def test_fix_cures_a_node_that_jobs_have_filled(cluster):
     stage = Stage(cluster, "jobs")
     stage.node()

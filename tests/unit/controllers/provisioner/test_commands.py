@@ -8,6 +8,7 @@ from everynode.model.disruption_commands import COMMAND
 from everynode.model.karpenter import CAPACITY_TYPE
 from everynode.model.nodes import ZONE
 from everynode.model.planned_moves import MOVES, moves_of
+from everynode.placement.scope import Scope
 from everynode.reconcile.actions import Outcome, Plan, Result
 from tests.support import objects
 from tests.support.views import T0, daemon_pod, running, stored
@@ -19,11 +20,13 @@ from tests.unit.controllers.provisioner.scenes import (
     member,
     node,
     pool,
+    summary,
     unscheduled,
     waiting,
     workload,
 )
 from tests.unit.controllers.provisioner.test_disruption import (
+    BOUNDED,
     DISRUPTED_TAINT,
     KEPT,
     LOGS,
@@ -85,6 +88,31 @@ def test_a_daemon_that_cannot_become_ready_is_not_waited_for(daemons):
     scene, new = started()
     scene.put(*daemons(scene.boot(new)))
     assert scene.disrupt(T0 + 1) == DRAINED
+
+
+@pytest.mark.parametrize(("trusted", "want"), [("default", []), ("kube-system", DRAINED)])
+def test_only_a_trusted_daemon_is_waited_for(trusted, want):
+    scope = Scope(trusted_namespaces=frozenset({trusted}))
+    scene = Scene(pool(), *expired(), LOGS, daemon_pod(LOGS, "n"), scope=scope)
+    assert scene.disrupt() == STARTED
+    scene.boot(scene.created[0])
+    assert scene.disrupt(T0 + 1) == want
+
+
+UNSAFE = {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}}
+
+
+@pytest.mark.parametrize("pod", [{"owner": None}, UNSAFE, {"annotations": KEPT}], ids=str)
+def test_a_pod_that_would_keep_an_expired_node_gets_its_whole_termination_grace_period(pod):
+    scene = Scene(pool(), *expired(spec=BOUNDED), workload("kept", cpu="100m", **pod))
+    assert scene.disrupt() == STARTED
+    scene.boot(scene.created[0])
+    assert scene.disrupt(T0 + 1) == DRAINED
+    scene.carry_out([scene.lifecycle.plan("n", T0 + 1)])
+    assert summary(scene.lifecycle.plan("n", T0 + 1)) == ["Evict Pod web-n", "DrainBlocked"]
+    scene.remove("Pod", "web-n")
+    steps = [summary(scene.lifecycle.plan("n", T0 + 3601 - left)) for left in (31, 30)]
+    assert steps == [["DrainBlocked"], ["Delete Pod kept DrainTimedOut"]]
 
 
 def test_a_command_survives_a_restart_and_its_replacement_is_not_taken_for_empty():
@@ -250,3 +278,24 @@ def test_beside_the_stock_scheduler_a_move_that_has_become_tight_is_cancelled():
     assert scene.disrupt(T0 + SETTLED_AFTER) == ["DisruptionStarted n"]
     scene.put(workload("more", "a", cpu="600m"))
     assert scene.disrupt(T0 + SETTLED_AFTER + 1) == CANCELLED
+
+
+EXPIRIES = {
+    "they fit in any order": ((), "100m", "10", []),
+    "they fit only as planned": ((), "700m", "10", ["1800m"]),
+    "their scheduler follows the plan": (("default-scheduler",), "700m", "10", []),
+    "the pool is at its limit": ((), "700m", "6", []),
+}
+
+
+@pytest.mark.parametrize(("following", "filler", "limit", "launched"), EXPIRIES.values(), ids=EXPIRIES)
+def test_the_pods_of_an_expired_node_get_a_new_one_if_their_scheduler_could_strand_one(
+    following, filler, limit, launched
+):
+    scene = tight(following, filler)
+    scene.put(pool(limits={"cpu": limit}), expired()[0])
+    assert scene.disrupt()[0] == "DisruptionStarted n"
+    assert [each["spec"]["resources"]["requests"]["cpu"] for each in scene.created] == launched
+    for each in scene.created:
+        scene.boot(each)
+    assert scene.disrupt(T0 + 1) == DRAINED

@@ -11,7 +11,7 @@ from everynode.model.times import parse_instant
 from everynode.placement.scope import Scope
 from tests.support import objects
 from tests.support.updates import updated_daemonset
-from tests.support.views import T0, daemon_pod, stored
+from tests.support.views import T0, daemon_pod, running, stored
 from tests.unit.controllers.provisioner.scenes import (
     REPLACE_AFTER,
     UNHEALTHY_AFTER,
@@ -108,8 +108,8 @@ def too_small(name="n", **pod):
     return [LOGS, *member(name), starved, workload(f"web-{name}", name, cpu="1900m", **pod)]
 
 
-def disruption_budget(allowed):
-    spec = {"selector": {"matchLabels": {"app": "web"}}}
+def disruption_budget(allowed, **spec):
+    spec["selector"] = {"matchLabels": {"app": "web"}}
     status = {"disruptionsAllowed": allowed, "observedGeneration": 1}
     return objects.manifest("policy/v1", "PodDisruptionBudget", "web", "default", spec=spec, status=status)
 
@@ -261,6 +261,8 @@ def expired(name="n", spec=None, **pod):
 
 EXPIRED, BOUNDED = {"n": "Expired"}, {"terminationGracePeriod": "1h"}
 SCRATCH = {"volumes": [{"name": "scratch", "emptyDir": {}}]}
+ALWAYS_ALLOW = disruption_budget(0, unhealthyPodEvictionPolicy="AlwaysAllow")
+UNREADY = stored(expired()[2], status=running(ready=False))
 RENEWALS = {
     "two of three": (
         [budgets({"nodes": "2"}), *expired(), *expired("o"), *expired("p")],
@@ -274,6 +276,9 @@ RENEWALS = {
     "local storage": (expired(**SCRATCH), EXPIRED),
     "a pod is marked": (expired(annotations=KEPT), BLOCKED),
     "a disruption budget forbids it": ([*expired(), disruption_budget(0)], BLOCKED),
+    "it forbids it for an unready pod too": ([*expired(), UNREADY, disruption_budget(0)], BLOCKED),
+    "it always lets an unready pod go": ([*expired(), UNREADY, ALWAYS_ALLOW], EXPIRED),
+    "but the pod is Ready": ([*expired(), ALWAYS_ALLOW], BLOCKED),
     "the drain is bounded": ([*expired(spec=BOUNDED, annotations=KEPT), disruption_budget(0)], EXPIRED),
     "but the node is marked": ([*expired(spec=BOUNDED), node(annotations=KEPT)], BLOCKED),
     "cordoned": ([*expired(), node(unschedulable=True)], {}),

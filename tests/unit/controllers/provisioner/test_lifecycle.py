@@ -21,6 +21,7 @@ from tests.unit.controllers.provisioner.scenes import (
     waiting,
     workload,
 )
+from tests.unit.controllers.provisioner.test_disruption import disruption_budget
 from tests.unit.placement.builders import attachment, bound_pair, mounts
 
 DISRUPTED_TAINT = ["karpenter.sh/disrupted:NoSchedule"]
@@ -222,6 +223,13 @@ def test_a_budget_holds_a_pod_only_until_it_needs_its_grace_period():
     lifecycle.record_outcomes("n", [Outcome(eviction, Result.REFUSED, "a budget")], T0 + 498)
     assert lifecycle.plan("n", T0 + 499).wake_at == T0 + 500
     assert summary(lifecycle.plan("n", T0 + 500)) == ["Delete Pod web DrainTimedOut"]
+
+
+@pytest.mark.parametrize(("allowed", "want"), [(1, ["DrainBlocked"]), (2, ["TerminateMachine"])])
+def test_pods_that_came_back_are_lost_with_the_machine_only_within_their_budget(allowed, want):
+    returned = (workload(name, created=T0 + 1, **ANYWHERE) for name in ("first", "second"))
+    lifecycle = Scene(DELETED, TAINTED, *returned, disruption_budget(allowed)).lifecycle
+    assert summary(lifecycle.plan("n", T0 + 2)) == want
 
 
 def test_a_claim_gets_its_pools_termination_grace_period():

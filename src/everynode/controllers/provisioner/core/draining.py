@@ -17,6 +17,8 @@ from everynode.controllers.provisioner.core.cluster_state import (
     has_disrupted_taint,
     without_disrupted_taint,
 )
+from everynode.controllers.provisioner.core.removals import RENEWALS, renewal_blocker
+from everynode.model.disruption_commands import command_of
 from everynode.model.karpenter import NODE_CLAIM, NodeClaim
 from everynode.model.nodes import NODE, Node
 from everynode.model.pods import POD, Pod
@@ -24,7 +26,7 @@ from everynode.model.records import key_of
 from everynode.model.taints import untolerated
 from everynode.model.times import Instant
 from everynode.model.volumes import VOLUME_CLAIM
-from everynode.placement.evictability import DO_NOT_DISRUPT, is_protected
+from everynode.placement.evictability import Budgets, EvictionBlocker, is_protected
 from everynode.reconcile.actions import Delete, EventSpec, Evict, Outcome, Patch, Plan, Result
 
 EXCLUDE_FROM_LOAD_BALANCERS = "node.kubernetes.io/exclude-from-external-load-balancers"
@@ -78,6 +80,8 @@ class Drain:
         wake_at = min(deadline, now + _POLL, *(when for when, _ in last_chances))
 
         self._excluded_at = self._excluded_at or now
+        if not workloads and node.ready and (objection := self._objection_for_returned_pods(node)):
+            return Plan(events=[_blocked(claim, objection)], wake_at=wake_at)
         deregistered_at = self._excluded_at + self._deregistration_delay
         if not workloads and node.ready and now < deregistered_at:
             # Until then, kube-proxy may still be passing on a load balancer's traffic to other nodes.
@@ -95,6 +99,13 @@ class Drain:
                     now + _POLL,
                 )
 
+    def _objection_for_returned_pods(self, node: Node) -> str:
+        """Return why the workloads that came back to the drained node cannot all be lost with its machine."""
+        cluster = self._state.cluster
+        returned = [pod for pod in cluster.node_info(node.name).pods.values() if pod.is_workload]
+        objection = Budgets(cluster).objection(returned) if returned else None
+        return f"A pod that tolerates the node's taint has come back, and {objection}." if objection else ""
+
     def _evict(self, claim: NodeClaim, pods: Sequence[Pod], now: Instant, wake_at: Instant) -> Plan:
         """Evict the first group of pods that has not gone yet.
 
@@ -105,11 +116,11 @@ class Drain:
             return Plan(events=[_blocked(claim, self._refusal)], wake_at=min(wake_at, self._retry_at))
         first = min(map(_drain_group, pods))
         running = [pod for pod in pods if _drain_group(pod) == first and pod.deleted is None]
-        protected = [pod for pod in running if is_protected(pod, now)]
+        blockers = {pod.key: blocker for pod in running if (blocker := _blocker(claim, pod, now))}
         why = f"NodeClaim {claim.name} is deleted"
-        evictions = [Evict(pod, why=why) for pod in running if not is_protected(pod, now)]
-        events = [_blocked(claim, f"Pod {pod.key} is marked {DO_NOT_DISRUPT}.") for pod in protected[:1]]
-        return Plan([evictions] if evictions else (), events, wake_at)
+        evictions = [Evict(pod, why=why) for pod in running if pod.key not in blockers]
+        events = [_blocked(claim, f"Pod {key} {blocker.value}.") for key, blocker in blockers.items()]
+        return Plan([evictions] if evictions else (), events[:1], wake_at)
 
     def _await_detach(self, claim: NodeClaim, node: Node, now: Instant, wake_at: Instant) -> Plan | None:
         """Return a plan that waits for a drained node's volumes to detach, or None if the wait is over."""
@@ -129,6 +140,16 @@ def _close(node: Node) -> Patch | None:
     if EXCLUDE_FROM_LOAD_BALANCERS not in node.labels:
         body["metadata"] = {"labels": {EXCLUDE_FROM_LOAD_BALANCERS: "true"}}
     return Patch(NODE, node, body, why=why) if body else None
+
+
+def _blocker(claim: NodeClaim, pod: Pod, now: Instant) -> EvictionBlocker | None:
+    """Return why the drain does not evict the pod, or None if it does."""
+    if is_protected(pod, now):
+        return EvictionBlocker.DO_NOT_DISRUPT
+    # A terminationGracePeriod lets drift and expiry start despite such pods, which then get all of that time.
+    command = command_of(claim) if pod.is_workload and claim.termination_grace is not None else None
+    is_renewal = command is not None and any(command.reason == each.value for each in RENEWALS)
+    return renewal_blocker(pod, now) if is_renewal else None
 
 
 def _force_out(claim: NodeClaim, pod: Pod) -> Delete:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from everynode.controllers.provisioner.core.cluster_state import ClusterState, without_disrupted_taint
 from everynode.controllers.provisioner.core.disruption.context import PassContext
 from everynode.controllers.provisioner.core.drift import PoolHash, pool_drift
-from everynode.controllers.provisioner.core.removals import RemovalReason
+from everynode.controllers.provisioner.core.removals import RENEWALS, RemovalReason, renewal_blocker
 from everynode.model.karpenter import INITIALIZED, NodeClaim, NodePool
 from everynode.model.nodes import ACCELERATORS_READY, Node
 from everynode.model.pods import Pod
@@ -48,7 +48,6 @@ ACCELERATOR_FAULT_FOR = 600.0
 """A node with a failed accelerator is replaced after this many seconds at the latest, as in Karpenter."""
 _SOON_AFTER_LAUNCH = 3600.0
 """A replacement that is itself replaced within this many seconds counts towards `MOST_REPLACEMENTS`."""
-_RENEWALS = (RemovalReason.DRIFTED, RemovalReason.EXPIRED)
 
 
 class Candidate(NamedTuple):
@@ -266,7 +265,7 @@ def _is_in_service(node: Node) -> bool:
 
 def _is_forced(reason: RemovalReason, claim: NodeClaim) -> bool:
     """Return whether the node goes whatever its pods say, since `terminationGracePeriod` limits the drain."""
-    return claim.termination_grace is not None and reason in (*_RENEWALS, RemovalReason.UNHEALTHY)
+    return claim.termination_grace is not None and reason in (*RENEWALS, RemovalReason.UNHEALTHY)
 
 
 def _blocker(pod: Pod, reason: RemovalReason, claim: NodeClaim, now: Instant) -> EvictionBlocker | None:
@@ -277,9 +276,7 @@ def _blocker(pod: Pod, reason: RemovalReason, claim: NodeClaim, now: Instant) ->
         return EvictionBlocker.DO_NOT_DISRUPT
     if reason is RemovalReason.UNHEALTHY:
         return None
-    # If every Job or emptyDir volume blocked drift and expiry, most nodes would never be replaced.
-    waived = (EvictionBlocker.JOB, EvictionBlocker.LOCAL_STORAGE) if reason in _RENEWALS else ()
-    return eviction_blocker(pod, now, waived)
+    return renewal_blocker(pod, now) if reason in RENEWALS else eviction_blocker(pod, now)
 
 
 def _unschedulable_since(hold: Hold) -> Instant:

@@ -6,7 +6,7 @@ on existing and new nodes.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from everynode.controllers.provisioner.core.cluster_state import ClusterState
@@ -19,6 +19,7 @@ from everynode.model.times import Instant
 from everynode.placement.pool_budgets import PoolBudget
 from everynode.placement.scope import Scope
 from everynode.reconcile.actions import earliest
+from everynode.solver.any_order import fits_in_any_order
 from everynode.solver.snapshot import Snapshot
 from everynode.solver.solution import Solution
 from everynode.solver.solve import solve
@@ -45,7 +46,7 @@ class PassContext:
     ) -> None:
         self.state, self.rules, self.cloud, self.activity, self.now = state, rules, cloud, activity, now
         self.budgets = {name: PoolBudget(state.cluster, pool, now) for name, pool in state.pools.items()}
-        self.destinations = DestinationRules(state, now)
+        self.destinations = DestinationRules(state, rules.scope, now)
         self.wake_at: Instant | None = None
         """The earliest future time that was passed to `has_come`. The next pass must run by then."""
 
@@ -77,6 +78,19 @@ class PassContext:
     def snapshot_with(self, more: Sequence[Pod], closed: Collection[str]) -> Snapshot:
         """Return a snapshot for placing `pods` and `more`, with no pod going to the `closed` nodes."""
         return snapshot_for(self.state, self.cloud, [*self.pods, *more], self.nominations, self.now, closed)
+
+    def follows_plans(self, pods: Sequence[Pod]) -> bool:
+        """Return whether the schedulers of all these pods bind them where a command has planned."""
+        return all(pod.requirements.scheduler_name in self.rules.following_schedulers for pod in pods)
+
+    def fit_in_any_order(self, pods: Sequence[Pod], snapshot: Snapshot) -> bool:
+        """Return whether the pods fit on the snapshot's initialized nodes, wherever a scheduler puts each."""
+        working = {name for name, node in self.state.cluster.nodes.items() if self.state.is_initialized(node)}
+        nodes = tuple(
+            each._replace(open=each.open and each.node.name in working, nominated=())
+            for each in snapshot.nodes
+        )
+        return fits_in_any_order(replace(snapshot, pods=tuple(pods), nodes=nodes))
 
     def not_nominated(self, nodes: Collection[str]) -> set[str]:
         """Return those of the named nodes to which no launch or command is sending pods."""

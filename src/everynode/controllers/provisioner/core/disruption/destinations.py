@@ -12,13 +12,14 @@ from everynode.model.requests import clashing_ports
 from everynode.model.times import Instant
 from everynode.placement.daemons import Daemon
 from everynode.placement.node_health import NODE_START
+from everynode.placement.scope import Scope
 
 
 class DestinationRules:
     """Judges nodes as destinations, for one pass."""
 
-    def __init__(self, state: ClusterState, now: Instant) -> None:
-        self._state, self._now = state, now
+    def __init__(self, state: ClusterState, scope: Scope, now: Instant) -> None:
+        self._state, self._scope, self._now = state, scope, now
         self._ready_somewhere: dict[str, bool] = {}
 
     def why_not_ready(self, name: str) -> str:
@@ -37,9 +38,11 @@ class DestinationRules:
         return {node.name for node in nodes if node.failed_checks or self.awaited_daemon(node)}
 
     def awaited_daemon(self, node: Node) -> Daemon | None:
-        """Return a daemon that should be Ready on the node and is not, if there is one."""
+        """Return a trusted daemon that should be Ready on the node and is not, if there is one."""
         cluster = self._state.cluster
         for daemon in self._state.reservations.eligible(node):
+            if not self._scope.trusts(daemon.daemonset.namespace):
+                continue
             pods = cluster.daemon_pods(daemon.daemonset, node.name)
             if not any(pod.ready and pod.active for pod in pods) and not self._is_hopeless(daemon, node):
                 return daemon

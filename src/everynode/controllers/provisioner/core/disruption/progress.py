@@ -7,7 +7,7 @@ the NodePools' budgets allow it, and the solver (the bin packer) still finds roo
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,7 +27,6 @@ from everynode.model.karpenter import NodeClaim
 from everynode.model.pods import Pod
 from everynode.model.times import format_duration
 from everynode.reconcile.expectations import Write
-from everynode.solver.any_order import fits_in_any_order
 
 TAINTED_FOR = 1.0
 """The seconds between tainting a node and rechecking it, so that bindings in flight can complete."""
@@ -151,17 +150,10 @@ class CommandProgress:
 
     def _fit_as_scheduled(self, pods: Sequence[Pod]) -> bool:
         """Return whether the pods' scheduler follows the plan, or else they fit wherever it puts them."""
-        context, state = self._context, self._state
-        if all(pod.requirements.scheduler_name in context.rules.following_schedulers for pod in pods):
-            return True
-        rivals = [
+        context = self._context
+        rivals = (
             pod
             for pod in context.snapshot.pods
             if pod.uid in self._destination_of and (not pod.node or pod.node in self._draining)
-        ]
-        working = {name for name, node in state.cluster.nodes.items() if state.is_initialized(node)}
-        nodes = tuple(
-            each._replace(open=each.open and each.node.name in working, nominated=())
-            for each in context.snapshot.nodes
         )
-        return fits_in_any_order(replace(context.snapshot, pods=(*pods, *rivals), nodes=nodes))
+        return context.follows_plans(pods) or context.fit_in_any_order((*pods, *rivals), context.snapshot)

@@ -121,13 +121,32 @@ class CommandSelector:
             if isinstance(result, Unplaced) and len(due) > len(batch):
                 result = self._simulate(reason, batch, unusable)
             if isinstance(result, Proposal):
-                return [result]
+                return [self._for_their_scheduler(result, unusable)]
             if len(batch) == 1:
                 self._block(reason, *batch[0], f"pod {result.pod.key} has nowhere to go: {result.message}")
                 if len(due) > 1:
                     self._context.has_come(self._context.now + 1)  # The next pass tries the others.
                 return []
             batch = batch[: len(batch) // 2]
+
+    def _for_their_scheduler(self, proposal: Proposal, unusable: Collection[str]) -> Proposal:
+        """Return the proposal, or one with new nodes for all its pods if their scheduler could strand one.
+
+        kube-scheduler ignores the plan, and may give the only room for a large pod to a small one. If new
+        nodes cannot take all the pods, the proposal stands, because otherwise the old nodes could never go.
+        """
+        context, nodes = self._context, {each.node.name for each, _ in proposal.nodes}
+        pods = pods_to_move(self._state, nodes)
+        if not proposal.on_existing or context.follows_plans(pods):
+            return proposal
+        if not proposal.launches:
+            planned = [pod for each in proposal.on_existing.values() for pod in each]
+            if context.fit_in_any_order(planned, context.snapshot_with(pods, {*nodes, *unusable})):
+                return proposal
+        on_new = self._simulate(
+            proposal.reason, proposal.nodes, context.not_nominated(self._state.cluster.nodes)
+        )
+        return on_new if isinstance(on_new, Proposal) else proposal
 
     def _first_allowed(self, reason: RemovalReason, due: Due) -> Due:
         """Return the first nodes that the budgets allow together, and to which nothing objects."""
