@@ -77,6 +77,19 @@ def test_many_nodes_share_one_launch_and_nothing_is_evicted_until_its_daemons_ar
     assert scene.ours() == [new]
 
 
+KEPT_BY_OPERATOR = {"spec": {"unschedulable": True}}, {"metadata": {"annotations": {DO_NOT_DISRUPT: "true"}}}
+
+
+@pytest.mark.parametrize("edit", KEPT_BY_OPERATOR, ids=["cordoned", "do-not-disrupt"])
+def test_nothing_is_launched_for_a_node_that_the_operator_has_since_set_aside(edit):
+    scene = Starved()
+    scene.repair()
+    scene.edit("Node", "n0", edit)
+    assert "RepairBlocked" in events(*scene.repair())
+    scene.answer_requests()
+    assert (scene.requests(), scene.ours()) == ([], [])
+
+
 def test_the_old_and_the_new_node_are_kept_from_karpenter_until_the_last_repair_has_ended():
     scene = Starved()
     scene.repair()

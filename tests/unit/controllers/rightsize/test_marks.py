@@ -91,11 +91,9 @@ def test_the_mark_for_a_late_label_stays_until(change, released):
     assert scene.annotations("Node", name) == scene.annotations("NodeClaim", name)
 
 
-@pytest.mark.parametrize(
-    ("after", "budget", "remains"), [("0s", "1", True), ("Never", "1", False), ("Never", "0", True)]
-)
-def test_an_unused_node_is_left_to_karpenter_or_deleted_within_the_budget(after, budget, remains):
-    scene, name = swapped(pool(LATE, after=after, budget=budget), boot=False)
+@pytest.mark.parametrize(("after", "remains"), [("0s", True), ("Never", False)])
+def test_an_unused_node_is_left_to_karpenter_or_deleted(after, remains):
+    scene, name = swapped(pool(LATE, after=after, budget="1"), boot=False)
     scene.boot(name)
     scene.now += FILLS_WITHIN - 1
     assert not scene.step(name).actions
@@ -103,6 +101,16 @@ def test_an_unused_node_is_left_to_karpenter_or_deleted_within_the_budget(after,
     scene.step(name)
     assert scene.ours() == ([name] if remains else [])
     assert not (remains and marks(scene, name))
+
+
+def test_the_deletion_of_an_unused_node_waits_for_the_pools_budget():
+    scene, name = swapped(pool(LATE, after="Never", budget="0"), boot=False)
+    scene.boot(name)
+    scene.now += FILLS_WITHIN
+    assert not scene.step(name).actions
+    scene.put(pool(LATE, after="Never", budget="1"))
+    scene.step(name)
+    assert scene.ours() == []
 
 
 def test_a_claim_that_never_gets_a_working_node_is_deleted():

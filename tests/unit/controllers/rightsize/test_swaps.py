@@ -290,13 +290,51 @@ def test_a_consolidation_to_a_size_that_cannot_work_is_stopped(reason, stopped):
     assert scene.names("NodeClaim") == (["old"] if stopped else ["old", "small"])
 
 
-@pytest.mark.parametrize(("pending", "stopped"), [({}, False), ({"cpu": "100m"}, True)])
+BACKLOGS = {
+    "a pod of its size": (waiting("replica"), False),
+    "a small pod": (waiting("replica", cpu="100m"), True),
+    "a pod that is too large": (waiting("replica", cpu="500"), True),
+    "a pod for other nodes": (waiting("replica", nodeSelector={"team": "other"}), True),
+    "a gated pod": (objects.pod("replica", cpu="15", schedulingGates=[{"name": "queue"}]), True),
+}
+
+
+@pytest.mark.parametrize(("pending", "stopped"), BACKLOGS.values(), ids=BACKLOGS)
 def test_a_claim_that_pending_pods_could_fill_is_not_taken_for_a_consolidation(pending, stopped):
     scene = replacing("Underutilized")
-    scene.put(waiting("replica", **pending))
+    scene.put(pending)
     scene.step("small")
     assert ("small" not in scene.names("NodeClaim")) is stopped
     assert (DO_NOT_DISRUPT in scene.annotations("Node", "old")) is stopped
+
+
+def test_only_the_fullest_node_of_a_stopped_consolidation_is_marked():
+    scene = replacing("Underutilized")
+    scene.put(claim("light", types=["m.8"]), waiting("little", cpu="100m"))
+    scene.boot("light")
+    scene.bind("little", "light")
+    scene.edit(
+        "NodeClaim",
+        "light",
+        {"status": {"conditions": scene.stored["NodeClaim", "old"]["status"]["conditions"]}},
+    )
+    scene.edit("Node", "light", {"spec": scene.stored["Node", "old"]["spec"]})
+    scene.step("small")
+    assert [name for name in scene.names("Node") if DO_NOT_DISRUPT in scene.annotations("Node", name)] == [
+        "old"
+    ]
+
+
+def test_a_consolidation_that_a_static_pod_rules_out_stays_stopped_on_a_node_with_several_pods():
+    scene = replacing("Underutilized")
+    scene.remove("DaemonSet", "network")
+    scene.put(objects.daemonset("logs", "obs", cpu="0"), *static_pod("200m"), waiting("little", cpu="500m"))
+    scene.put(waiting(cpu="15800m"), claim(cpu="15800m", types=["m.16"], created=scene.now))
+    for pod in ("large", "little"):
+        scene.bind(pod, "old")
+    scene.step("small")
+    scene.step("old")
+    assert (scene.names("NodeClaim"), DO_NOT_DISRUPT in scene.annotations("Node", "old")) == (["old"], True)
 
 
 @pytest.mark.parametrize(

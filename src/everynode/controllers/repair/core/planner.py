@@ -47,6 +47,7 @@ from everynode.model.rightsize import capacity_answer_of
 from everynode.model.times import Instant, format_duration, format_instant
 from everynode.placement.daemon_disruption import is_worth_repairing, starved_daemons, trusted_reservations
 from everynode.placement.daemon_reservation import Hold, NodeReservations
+from everynode.placement.evictability import marked_do_not_disrupt
 from everynode.placement.filters import FILTER_KINDS
 from everynode.placement.reservation_cache import ROOM_KINDS, ReservationCache
 from everynode.placement.scope import SCOPE_KINDS, Scope
@@ -238,7 +239,9 @@ class RepairPlanner:
             chosen = self._choose_evictions(room, starved, (), now)
         if isinstance(chosen, NoEvictionPlan):
             events = self._blocked.report(node, _keys(starved), chosen.why, now)
-            return Plan(events=events, wake_at=now + RECHECK_AFTER)
+            # Other obstacles, such as a budget, often pass while the new node boots, so the request stays.
+            unwanted = self._requests.is_ours(node) and (node.cordoned or marked_do_not_disrupt(node))
+            return Plan([[withdraw(node, chosen.why)]] if unwanted else (), events, now + RECHECK_AFTER)
 
         if waiting := self._await_capacity(node, chosen, now):
             return waiting

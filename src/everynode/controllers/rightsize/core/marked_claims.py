@@ -61,12 +61,12 @@ class MarkedClaims:
         if any(self._budget_is_unknown(old, now) for old in (claim, *self._replaced(mark))):
             return Plan(wake_at=wake_at)
         # With `consolidateAfter: Never`, Karpenter would not remove a node that we launched in vain.
-        would_stay = pool.consolidate_after is None and mark.purpose in (
-            MarkPurpose.SWAP,
-            MarkPurpose.CAPACITY,
-        )
-        if would_stay and (deletion := self._delete_if_empty(claim, "it runs no workload", now)):
-            return Plan([[deletion]], wake_at=wake_at)
+        if pool.consolidate_after is None and mark.purpose in (MarkPurpose.SWAP, MarkPurpose.CAPACITY):
+            if deletion := self._delete_if_empty(claim, "it runs no workload", now):
+                return Plan([[deletion]], wake_at=wake_at)
+            # The mark is the only record of a deletion that the pool's budgets do not allow yet.
+            if any(map(self._is_empty, (claim, *self._replaced(mark)))) and not _has_drifted(claim):
+                return Plan(wake_at=wake_at)
         return self._release(claim, why)
 
     def _replaced(self, mark: RightsizeMark) -> list[NodeClaim]:
@@ -107,15 +107,17 @@ class MarkedClaims:
         self._deletions.resends(pool, now)
         return bool(self._deletions.of(pool))
 
+    def _is_empty(self, claim: NodeClaim) -> bool:
+        """Return whether the claim has a node with no workloads, which nobody else has asked to keep."""
+        node = self._fleet.node_of(claim)
+        return node is not None and not self._fleet.workloads_on(claim) and not marked_do_not_disrupt(node)
+
     def _delete_if_empty(self, claim: NodeClaim, why: str, now: Instant) -> Delete | None:
         """Return the claim's deletion if its node has no workloads, and its pool's budgets allow that."""
-        fleet = self._fleet
-        pool, node = fleet.pools.get(claim.pool), fleet.node_of(claim)
-        if pool is None or node is None or fleet.workloads_on(claim) or marked_do_not_disrupt(node):
+        pool = self._fleet.pools.get(claim.pool)
+        if pool is None or not self._is_empty(claim) or self._budget_is_unknown(claim, now):
             return None
-        if self._budget_is_unknown(claim, now):
-            return None
-        if remaining_budget(fleet.cluster, pool, "Empty", now) < 1:
+        if remaining_budget(self._fleet.cluster, pool, "Empty", now) < 1:
             return None
         deletion = delete_with_event(claim, why)
         self._deletions.expect(pool, deletion, now)
@@ -127,7 +129,7 @@ class MarkedClaims:
         node, workloads = fleet.node_of(claim), fleet.workloads_on(claim)
         if node is None or initialized is None:
             return ""
-        drifted = (condition := find_condition(claim.conditions, "Drifted")) is not None and condition.holds
+        drifted = _has_drifted(claim)
         if mark.purpose is MarkPurpose.REPAIR:
             return "it has drifted" if drifted else "" if self._repairs_wait() else "the repairs have ended"
         is_recent = now < claim.created + _KEPT_FOR_REPAIRS
@@ -142,7 +144,9 @@ class MarkedClaims:
             return "no smaller node is known to be too small for its pods"
         requests = requests_of(workloads)
         if not self._miscounts.on(node, pool, now):
-            static = self._miscounts.static_pods(pool) if len(workloads) == 1 else {}
+            # Static pods count only for a claim with one pod. A consolidation may move just one to it.
+            alone = len(workloads) == 1 or mark.purpose is MarkPurpose.KEEP
+            static = self._miscounts.static_pods(pool) if alone else {}
             # Karpenter never counts static pods, so it thinks that their room on the smaller node is free.
             if not (static and _smaller_node_holds(mark, minus(requests, static))):
                 return "Karpenter now counts its daemons in full"
@@ -161,6 +165,11 @@ class MarkedClaims:
         )
         *others, last = self._fleet.marked(claim)
         return Plan([*([unmark(each, why)] for each in others), [unmark(last, why, (event,))]])
+
+
+def _has_drifted(claim: NodeClaim) -> bool:
+    condition = find_condition(claim.conditions, "Drifted")
+    return condition is not None and condition.holds
 
 
 def _smaller_node_holds(mark: RightsizeMark, requests: Resources) -> bool:

@@ -39,6 +39,7 @@ from everynode.model.quantities import Resources, describe_resources, larger, sh
 from everynode.model.records import find_condition
 from everynode.model.rightsize import MarkPurpose, logged_launches
 from everynode.model.selectors import Requirement
+from everynode.model.taints import untolerated
 from everynode.model.times import Instant
 from everynode.placement.daemon_disruption import active_workloads
 from everynode.placement.evictability import DO_NOT_DISRUPT
@@ -103,7 +104,7 @@ class SwapPlanner:
                 types = self._within_limits(pool, enough, without)
                 if types and _meets_min_values(claim, types):
                     return self._swap(claim, pool, small, types, now, delete_first=without is not None)
-        if not self._may_be_for_pending_pods(small) and (consolidated := self._consolidated_by(claim)):
+        if not self._may_be_for_pending_pods(claim, small) and (consolidated := self._consolidated_by(claim)):
             self._stopped[pool.name] = claim
             return self._stop_consolidation(claim, small, consolidated)
         why = objection or self._why_no_type(claim, pool, bool(listed), enough)
@@ -122,16 +123,25 @@ class SwapPlanner:
 
     def _waiting_pods(self) -> Iterator[Pod]:
         """Yield the pods that Karpenter launches for: pending ones, and those on nodes that it removes."""
-        yield from self._pending_pods()
+        yield from (pod for pod in self._cluster.unbound_pods() if pod.is_workload)
         for node in self._leaving[True]:
             yield from active_workloads(self._cluster, node)
 
-    def _pending_pods(self) -> list[Pod]:
-        return [pod for pod in self._cluster.unbound_pods() if pod.is_workload]
+    def _pending_for(self, claim: NodeClaim) -> Iterator[Pod]:
+        """Yield the unschedulable workloads that are small enough to be among the claim's pods."""
+        for pod in self._cluster.unbound_pods():
+            fits = not shortfall(pod.requirements.requests, claim.requests)
+            if pod.is_workload and pod.unschedulable and fits:
+                yield pod
 
-    def _may_be_for_pending_pods(self, fit: TypeFit) -> bool:
-        """Return whether the pending pods alone request as much as the claim was created for."""
-        pending = self._pending_pods()
+    def _may_be_for_pending_pods(self, claim: NodeClaim, fit: TypeFit) -> bool:
+        """Return whether the pending pods that could run on the claim's node request as much as it is for."""
+        pending = [
+            pod
+            for pod in self._pending_for(claim)
+            if pod.requirements.selects(fit.node.name, fit.node.labels)
+            and not untolerated(fit.node.taints, pod.requirements.tolerations)
+        ]
         return bool(pending) and not shortfall(fit.workloads, requests_of(pending))
 
     def _within_limits(
@@ -204,20 +214,24 @@ class SwapPlanner:
             and claim.uid != stopped.uid
             and claim.requests == stopped.requests
             and 0 <= claim.created - stopped.created <= _SAME_COMMAND
-            and all(shortfall(pod.requirements.requests, claim.requests) for pod in self._pending_pods())
+            and not any(self._pending_for(claim))
         )
 
     def _stop_consolidation(self, replacement: NodeClaim, small: TypeFit, nodes: Sequence[Node]) -> Plan:
-        """Mark the nodes and delete their replacement, upon which Karpenter abandons the consolidation."""
+        """Mark one of the nodes and delete their replacement, upon which Karpenter abandons the command.
+
+        One mark keeps it from choosing the same nodes again, and leaves the others free to be consolidated.
+        """
         message = f"Stopped a consolidation: {_too_small(replacement, small)}"
+        used = {node.name: requests_of(active_workloads(self._cluster, node)) for node in nodes}
+        fullest = max(nodes, key=lambda node: [used[node.name].get(name, 0) for name in small.short])
         marks = []
-        for node in nodes:
-            if DO_NOT_DISRUPT not in node.annotations:
-                holds = _less_shortfall(requests_of(active_workloads(self._cluster, node)), small.short)
-                annotations = mark_annotations(node.annotations, MarkPurpose.KEEP, (), holds)
-                event = EventSpec(NODE, node, "ConsolidationBlocked", message)
-                body = {"metadata": {"annotations": annotations}}
-                marks.append(Patch(NODE, node, body, why="keep it from being consolidated", events=(event,)))
+        if DO_NOT_DISRUPT not in fullest.annotations:
+            holds = _less_shortfall(used[fullest.name], small.short)
+            annotations = mark_annotations(fullest.annotations, MarkPurpose.KEEP, (), holds)
+            event = EventSpec(NODE, fullest, "ConsolidationBlocked", message)
+            body = {"metadata": {"annotations": annotations}}
+            marks.append(Patch(NODE, fullest, body, why="keep it from being consolidated", events=(event,)))
         events = (EventSpec(NODE_CLAIM, replacement, "RightsizeRemoved", message), *_cures(small))
         delete = Delete(NODE_CLAIM, replacement, unchanged=True, why="stop a consolidation", events=events)
         return Plan([marks, [delete]])
