@@ -100,8 +100,9 @@ class DaemonClassifier:
             and eligibility(self._daemonset, self._reservations.as_initialized(node)) is Eligibility.RUN
         ):
             return self._on_uninitialized_node(node, pods)
-        cause = self._why_excluded(node)
-        return None if cause is None else MissingDaemon(cause, Obstacle.EXCLUDED, desired=False)
+        if cause := self._why_excluded(node):
+            return MissingDaemon(cause, Obstacle.EXCLUDED, desired=False)
+        return self._kept_but_failing(node, pods)
 
     def next_change(self, node: Node) -> Instant | None:
         """Return the next time at which the node's classification may change although no object does."""
@@ -122,7 +123,8 @@ class DaemonClassifier:
         """Return a cause if the template rules out a node that evidently should run the daemon."""
         daemonset = self._daemonset
         kept = keeps_its_pod(self._cluster, daemonset, node)
-        if not kept and is_expected(daemonset, node) and not is_being_removed(node):
+        covered = kept and not self._has_old_pod(node)
+        if not covered and is_expected(daemonset, node) and not is_being_removed(node):
             # A node that is still starting may yet get the label, or lose the taint.
             initializing = (
                 node_health.is_unready(node) or self._reservations.as_initialized(node).taints != node.taints
@@ -137,6 +139,21 @@ class DaemonClassifier:
             daemonset, permanent_barring_taints(self._reservations, daemonset, node)
         )
         return Cause.BARRED_BY_TAINT if mistaken else None
+
+    def _has_old_pod(self, node: Node) -> bool:
+        """Return whether the ControllerRevisions show that the daemon's pod on the node is out of date."""
+        current = self._reservations.daemon(self._daemonset).update_revision
+        pods = self._cluster.daemon_pods(self._daemonset, node.name)
+        return bool(current.hashes) and not any(pod.active and current.covers(pod) for pod in pods)
+
+    def _kept_but_failing(self, node: Node, pods: Collection[Pod]) -> MissingDaemon | None:
+        """Classify a pod that was there before the node's NoSchedule taint, if it has an evident fault."""
+        if not keeps_its_pod(self._cluster, self._daemonset, node) or not node.ready:
+            return None
+        pod = next(each for each in pods if each.active and each.node)
+        if pod_health(pod, self._now).fault is None:
+            return None
+        return MissingDaemon(Cause.POD_FAILING, Obstacle.POD_NOT_SERVING, desired=False, pod=pod)
 
     def _on_uninitialized_node(self, node: Node, pods: Collection[Pod]) -> MissingDaemon | None:
         """Classify a node that only a temporary taint or a late label keeps the daemon from."""

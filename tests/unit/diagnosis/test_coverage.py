@@ -57,6 +57,16 @@ def shut_down(since):
     return node("n2", joined=-9000, ready="Unknown", since=since, taints=[DRAINING, UNREACHABLE])
 
 
+def cordoned_and_stopped(since):
+    stopped = node("n2", joined=-9000, ready="Unknown", since=since, taints=[UNREACHABLE], unschedulable=True)
+    return beside(TOLERANT, stopped, bound(TOLERANT, "n2", ready=False))
+
+
+def kept_on_expected_node(current):
+    logs = expecting()
+    return beside(logs, revision(logs, 1, 0), node("n2", taints=[GPU]), bound(logs, "n2", current=current))
+
+
 def without_network():
     manifest = node("n2", ready="False", taints=["node.kubernetes.io/not-ready:NoSchedule"])
     manifest["status"]["conditions"][0]["message"] = "NetworkPluginNotReady: cni plugin not initialized"
@@ -87,6 +97,17 @@ CASES = {
         [],
         True,
         "",
+    ),
+    "that pod keeps crashing": (
+        beside(WELL, node("n2", taints=[GPU]), bound(WELL, "n2", waiting="CrashLoopBackOff", restarts=9)),
+        *([("n2", "pod-failing")], True, "keeps crashing"),
+    ),
+    "an expected node keeps a current pod": (kept_on_expected_node(current=True), [], True, ""),
+    "it keeps an old pod, and can get no new one": (
+        kept_on_expected_node(current=False),
+        EXCLUDED,
+        False,
+        GPU,
     ),
     "a draining node runs workloads": (
         beside(WELL, node("n2", taints=[DRAINING]), job(on="n2")),
@@ -155,6 +176,14 @@ CASES = {
         beside(TOLERANT, shut_down(NOW - 900), bound(TOLERANT, "n2", ready=False)),
         *(UNUSABLE, True, "its removal is stuck"),
     ),
+    "a node was drained by hand, and has shut down": (cordoned_and_stopped(NOW - 15), [], True, ""),
+    "it has not come back": (cordoned_and_stopped(NOW - 900), UNUSABLE, False, "The node is down"),
+    "it was not drained": (
+        [*cordoned_and_stopped(NOW - 15), job(on="n2")],
+        UNUSABLE,
+        False,
+        "The node is down",
+    ),
     "a node has no network plugin": (
         beside(WELL, without_network()),
         UNUSABLE,
@@ -182,15 +211,19 @@ def test_barred_nodes_are_counted_and_unselected_ones_are_not():
     assert logs_in(report_on(*beside(logs, node("n2", taints=[GPU]), windows))).barred == ("n2",)
 
 
-@pytest.mark.parametrize(
-    ("joined", "state", "passes"),
-    [(NOW - 5, {}, True), (NOW - 20, {}, False), (NOW - 5, {"waiting": "ErrImagePull"}, False)],
-    ids=["joined during the wait", "was there before", "joined, and its pod fails"],
-)
-def test_wait_does_not_wait_for_a_node_that_joined_after_it_began(joined, state, passes):
+JOINS = {
+    "joined during the wait": (NOW - 10, NOW - 5, {}, True),
+    "was there before": (NOW - 10, NOW - 20, {}, False),
+    "has just joined, and its pod fails": (NOW - 10, NOW - 5, {"waiting": "ErrImagePull"}, True),
+    "its pod still fails after five minutes": (NOW - 310, NOW - 300, {"waiting": "ErrImagePull"}, False),
+}
+
+
+@pytest.mark.parametrize(("began", "joined", "state", "passes"), JOINS.values(), ids=JOINS)
+def test_wait_does_not_wait_for_a_node_that_joined_after_it_began(began, joined, state, passes):
     logs = daemon(counts=(2, 1, 2))
     new = node("n2", joined=joined), bound(logs, "n2", at=joined, ready=False, **state)
-    assert logs_in(report_on(*beside(logs, *new), wait_began=T0 + NOW - 10)).rolled_out == passes
+    assert logs_in(report_on(*beside(logs, *new), wait_began=T0 + began)).rolled_out == passes
 
 
 def test_wait_does_not_pass_while_every_node_is_still_joining():
@@ -202,3 +235,8 @@ def test_wait_does_not_pass_while_every_node_is_still_joining():
 def test_a_deployments_pod_on_a_node_that_has_shut_down_is_no_fault():
     (workload,) = report_on(web.web(), web.NEW, shut_down(NOW - 15), web.pod(on="n2", ready=False)).workloads
     assert (workload.verdict, workload.findings) == ("progressing", ())
+
+
+def test_a_deployments_pod_on_a_dead_node_is_reported_but_does_not_end_a_wait():
+    (finding,) = report_on(web.web(), web.NEW, dead(), web.pod(ready=False)).findings
+    assert (finding.cause, finding.problem.fatal) == ("node-unusable", False)

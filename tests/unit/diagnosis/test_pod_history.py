@@ -135,6 +135,12 @@ def test_a_daemon_pod(manifests, outcome, words):
     assert words in said(report)
 
 
+@pytest.mark.parametrize(("ready_since", "outcome"), [(NOW - 30, "fails"), (NOW - 10, "slow")])
+def test_a_network_warning_from_before_the_node_was_ready_is_no_fault(ready_since, outcome):
+    event = warning(STUCK, "NetworkNotReady", "cni plugin not initialized", NOW - 20, 22)
+    assert outcome_of(logs_in(report_on(node(since=ready_since), LOGS, STUCK, event))) == outcome
+
+
 def failures(reason, message, *seconds_ago):
     return [
         stored(

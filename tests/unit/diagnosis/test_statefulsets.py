@@ -106,6 +106,15 @@ def test_the_verdict(manifests, verdict, fatal, words):
     assert words in said(report)
 
 
+@pytest.mark.parametrize(("unready_for", "deletes"), [(2, False), (120, True)])
+def test_an_old_pod_is_to_be_deleted_only_once_it_has_been_unready_for_a_while(unready_for, deletes):
+    old = member(0, "old", ready=False)
+    (ready,) = (each for each in old["status"]["conditions"] if each["type"] == "Ready")
+    ready["lastTransitionTime"] = stamp(NOW - unready_for)
+    report = report_on(node(), db(), old, member(1, at=NOW - 5, ready=False))
+    assert ("kubectl delete" in said(report)) is deletes
+
+
 @pytest.mark.parametrize(("at", "causes"), [(20, ["create-refused"]), (5, [])])
 def test_a_refusal_counts_unless_a_pod_has_been_created_since(cli, at, causes):
     report = json.loads(cli([node(), db(), member(0), refusal(at)], "check", "sts/db", "-o", "json")[1])

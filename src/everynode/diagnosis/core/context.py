@@ -176,10 +176,14 @@ class DiagnosisContext:
         """Return the health of a bound pod, taking its warning events into account."""
         if pod.ready:
             return pod_health(pod, self.now)
+        # The kubelet warns about the network for as long as a new node is not Ready.
+        node = self.cluster.nodes.get(pod.node)
+        ready_since = (node.readiness.since if node and node.readiness and node.ready else None) or 0.0
         warnings = (
             event
             for event in self._pod_warnings.get(pod.key, ())
             if (event.about.uid == pod.uid if event.about.uid else event.last_seen >= pod.created)
+            and not (event.reason == "NetworkNotReady" and event.last_seen <= ready_since)
         )
         return pod_health(pod, self.now, warnings)
 

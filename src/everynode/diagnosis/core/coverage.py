@@ -39,6 +39,7 @@ from everynode.model.times import Instant, format_duration, format_instant
 from everynode.placement.daemon_coverage import CoverageFall, coverage_fall, runs_nowhere
 from everynode.placement.eligibility import Eligibility, barring_taints, eligibility
 from everynode.placement.missing_daemons import DaemonClassifier, MissingDaemon, Obstacle
+from everynode.placement.node_health import NODE_START
 from everynode.placement.pod_health import is_serving
 from everynode.placement.room_causes import RoomCause
 
@@ -94,7 +95,12 @@ class Coverage:
         if coverage.problem is not None and coverage.problem.cause is Cause.EXPECTED_BUT_EXCLUDED:
             return True
         began = self._context.wait_began
-        joining = began is not None and node.created > began and coverage.state is DaemonState.STARTING
+        # A new node's pods often fail at first, for example while all its images are pulled at once.
+        failing = coverage.problem is not None and coverage.problem.cause is Cause.POD_FAILING
+        in_time = coverage.state is DaemonState.STARTING or (
+            failing and self._context.is_recent(node.created, NODE_START)
+        )
+        joining = began is not None and node.created > began and in_time
         return coverage.desired and not joining and not is_being_removed(node)
 
     @cached_property

@@ -10,6 +10,7 @@ there is a problem, HEALTHY if it has rolled out, and PROGRESSING until then. A 
 pods is reported too, but does not change the verdict.
 """
 
+from dataclasses import replace
 from operator import attrgetter
 
 from everynode.diagnosis.core import node_findings, pod_findings
@@ -202,7 +203,8 @@ class _DeploymentAssessor:
             return None  # The pod will be replaced on another node.
         if node is not None and node_findings.is_down(context, node):
             evident = None if is_unreachable(node) else self._evident_failure(pod)
-            return evident or node_findings.node_down(context, node)
+            # Kubernetes replaces the pod within minutes, so the rollout can still finish.
+            return evident or replace(node_findings.node_down(context, node), fatal=False)
         if (evident := self._evident_failure(pod)) or pod.ready:
             return evident
         was_ready = (

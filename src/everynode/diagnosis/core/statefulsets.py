@@ -150,7 +150,8 @@ class _StatefulSetAssessor:
             problem = None if context.is_recent(pod.created) else pod_findings.not_scheduled(context, pod)
         if problem is None or pod not in self._outdated or statefulset.on_delete or pod.terminal:
             return problem
-        if statefulset.ordered and not pod.ready and is_observed(statefulset):
+        lasting = problem.fatal or not context.is_recent(pod.unready_since or pod.created)
+        if statefulset.ordered and not pod.ready and lasting and is_observed(statefulset):
             return _blocks_update(pod, problem)
         # The update will replace this pod, and may well fix the fault.
         return replace(problem, fatal=False)
