@@ -14,6 +14,8 @@ from everynode.model.quantities import CPU, MEMORY, PODS, Resources
 
 KARPENTER_AWS = "karpenter.k8s.aws/"
 """The prefix of the labels of Karpenter's AWS provider."""
+GPU_COUNT = f"{KARPENTER_AWS}instance-gpu-count"
+ACCELERATOR_COUNT = f"{KARPENTER_AWS}instance-accelerator-count"
 TENANCY = f"{KARPENTER_AWS}instance-tenancy"
 
 _ZONE = re.compile(r"([a-z]{2}(?:-[a-z]+)+-[0-9]+)[a-z]")

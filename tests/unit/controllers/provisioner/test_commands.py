@@ -99,11 +99,8 @@ def test_only_a_trusted_daemon_is_waited_for(trusted, want):
     assert scene.disrupt(T0 + 1) == want
 
 
-UNSAFE = {"annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}}
-
-
-@pytest.mark.parametrize("pod", [{"owner": None}, UNSAFE, {"annotations": KEPT}], ids=str)
-def test_a_pod_that_would_keep_an_expired_node_gets_its_whole_termination_grace_period(pod):
+@pytest.mark.parametrize("pod", [{"owner": None}, {"annotations": KEPT}], ids=["bare", "do-not-disrupt"])
+def test_a_bare_or_protected_pod_gets_an_expired_nodes_whole_termination_grace_period(pod):
     scene = Scene(pool(), *expired(spec=BOUNDED), workload("kept", cpu="100m", **pod))
     assert scene.disrupt() == STARTED
     scene.boot(scene.created[0])

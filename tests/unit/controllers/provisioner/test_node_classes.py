@@ -7,12 +7,15 @@ from everynode.controllers.provisioner.core.node_classes import (
     LAUNCH_RECORD,
     LAUNCH_TEMPLATE,
     NodeClasses,
+    image_for,
     launch_record,
     spec_hash,
 )
 from everynode.controllers.provisioner.core.pool_observer import observe
 from everynode.controllers.provisioner.core.pools import plan_pool_update
 from everynode.files.catalog import parse_catalog
+from everynode.model.catalog import Catalog, InstanceType
+from everynode.model.ec2_sizing import GPU_COUNT
 from everynode.model.karpenter import CAPACITY_TYPE
 from everynode.model.node_classes import ZONE_ID, SelectedResources
 from everynode.model.nodes import INSTANCE_TYPE, ZONE
@@ -68,6 +71,18 @@ def test_a_class_that_allows_more_pods_than_the_catalog_gets_no_second_launch():
     assert len(scene.round()) == 1
     scene.put(waiting("late"))
     assert scene.round() == []
+
+
+def test_a_type_that_lists_its_gpus_only_as_a_resource_gets_the_image_with_drivers():
+    amis = [
+        {"id": name, "requirements": [{"key": GPU_COUNT, "operator": operator}]}
+        for name, operator in (("ami-standard", "DoesNotExist"), ("ami-nvidia", "Exists"))
+    ]
+    with_images = resolved(status={"amis": amis})
+    listed = InstanceType("g5.xlarge", 1.0, {"cpu": 4000, "memory": 2**34, "nvidia.com/gpu": 1}, {})
+    classes = NodeClasses(cluster_of(with_images), Catalog([listed]), enabled=True)
+    [row] = classes.catalog_for(record(pool_with_class())).types
+    assert image_for(record(with_images), row.labels) == "ami-nvidia"
 
 
 STUCK = {
@@ -184,6 +199,7 @@ DRIFT = {
     "nothing changed": (resolved(), ""),
     "a selector changed, but selects the same": (resolved(subnetSelectorTerms=[{"id": "subnet-a"}]), ""),
     "the user data changed": (resolved(userData="x"), "has changed"),
+    "a field that is not honoured changed": (resolved(cpuOptions={"coreCount": 2}), ""),
     "a newer image": (
         resolved(status={"amis": [{"id": "ami-2", "requirements": AMD64}]}),
         "ami-2, not ami-1",

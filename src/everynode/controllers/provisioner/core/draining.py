@@ -17,7 +17,7 @@ from everynode.controllers.provisioner.core.cluster_state import (
     has_disrupted_taint,
     without_disrupted_taint,
 )
-from everynode.controllers.provisioner.core.removals import RENEWALS, renewal_blocker
+from everynode.controllers.provisioner.core.removals import RENEWALS
 from everynode.model.disruption_commands import command_of
 from everynode.model.karpenter import NODE_CLAIM, NodeClaim
 from everynode.model.nodes import NODE, Node
@@ -146,10 +146,12 @@ def _blocker(claim: NodeClaim, pod: Pod, now: Instant) -> EvictionBlocker | None
     """Return why the drain does not evict the pod, or None if it does."""
     if is_protected(pod, now):
         return EvictionBlocker.DO_NOT_DISRUPT
-    # A terminationGracePeriod lets drift and expiry start despite such pods, which then get all of that time.
-    command = command_of(claim) if pod.is_workload and claim.termination_grace is not None else None
+    # A terminationGracePeriod lets drift and expiry start despite a pod that nothing would replace. That pod
+    # gets the whole period.
+    is_bare = pod.is_workload and pod.owner is None
+    command = command_of(claim) if is_bare and claim.termination_grace is not None else None
     is_renewal = command is not None and any(command.reason == each.value for each in RENEWALS)
-    return renewal_blocker(pod, now) if is_renewal else None
+    return EvictionBlocker.OWNERLESS if is_renewal else None
 
 
 def _force_out(claim: NodeClaim, pod: Pod) -> Delete:

@@ -13,8 +13,9 @@ import msgspec
 from msgspec import structs
 
 from everynode.cache.store import Store
+from everynode.controllers.provisioner.core.ec2_spec import Ec2Spec
 from everynode.model.catalog import Catalog, InstanceType
-from everynode.model.ec2_sizing import TENANCY, allocatable_under, region_of
+from everynode.model.ec2_sizing import ACCELERATOR_COUNT, GPU_COUNT, TENANCY, allocatable_under, region_of
 from everynode.model.fingerprints import digest
 from everynode.model.karpenter import READY, NodeClaim, NodePool
 from everynode.model.node_classes import EC2_NODE_CLASS, ZONE_ID, NodeClass, is_reference_to
@@ -30,6 +31,8 @@ LAUNCH_RECORD = "everynode.io/ec2-launch"
 _NODE_CLASS_LABEL = "karpenter.k8s.aws/ec2nodeclass"
 _EFA = "vpc.amazonaws.com/efa"
 """A node has this resource only if it is launched with EFA interfaces, which the launcher does not add."""
+_COUNT_LABELS = {"nvidia.com/gpu": GPU_COUNT, "aws.amazon.com/neuron": ACCELERATOR_COUNT}
+"""For each device, the label by which an alias chooses the image that has its drivers."""
 _RECORD_VERSION = 1
 
 
@@ -50,10 +53,12 @@ def launch_record(spec_hash: str, image: str, subnet: str, security_groups: Sequ
 
 
 def spec_hash(node_class: NodeClass) -> str:
-    """Return the stored hash of the spec. Selectors are left out, because drift compares what they select."""
-    return digest(
-        {name: value for name, value in node_class.spec.items() if not name.endswith("SelectorTerms")}
-    )
+    """Return the stored hash of the spec's fields that the launcher uses.
+
+    Selectors are left out, because drift compares what they select.
+    """
+    hashed = {name for name in Ec2Spec.__struct_encode_fields__ if not name.endswith("SelectorTerms")}
+    return digest({name: value for name, value in node_class.spec.items() if name in hashed})
 
 
 def image_for(node_class: NodeClass, labels: Labels) -> str:
@@ -159,12 +164,17 @@ def _rows(node_class: NodeClass, catalog: Catalog, by_zone: bool) -> Iterator[In
     if region := max(map(region_of, node_class.zone_ids), default=""):
         common[REGION] = region
     for listed in catalog.types:
-        if not image_for(node_class, listed.labels):
+        # A catalog that was written by hand may give a device only as a resource.
+        counts = {
+            key: str(n) for device, key in _COUNT_LABELS.items() if (n := listed.allocatable.get(device))
+        }
+        own_labels = {**counts, **listed.labels}
+        if not image_for(node_class, own_labels):
             continue
         allocatable = dict(allocatable_under(node_class.sizing, listed))
         allocatable.pop(_EFA, None)
         capacity = {**allocatable, **{name: listed.capacity[name] for name in (CPU, MEMORY)}}
         for place in zones if by_zone else [{}]:
             if all(listed.labels.get(key, value) == value for key, value in place.items()):
-                labels = {**listed.labels, **place, **common}
+                labels = {**own_labels, **place, **common}
                 yield replace(listed, allocatable=allocatable, labels=labels, stated_capacity=capacity)

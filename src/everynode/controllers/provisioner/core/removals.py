@@ -3,9 +3,6 @@
 from enum import Enum
 
 from everynode.model.karpenter import NODE_CLAIM, NodeClaim
-from everynode.model.pods import Pod
-from everynode.model.times import Instant
-from everynode.placement.evictability import EvictionBlocker, eviction_blocker
 from everynode.reconcile.actions import Delete, EventSpec
 
 
@@ -31,12 +28,6 @@ class RemovalReason(Enum):
 
 RENEWALS = (RemovalReason.DRIFTED, RemovalReason.EXPIRED)
 _ROUTINE = (RemovalReason.EMPTY, RemovalReason.UNDERUTILIZED, *RENEWALS)
-
-
-def renewal_blocker(workload: Pod, now: Instant) -> EvictionBlocker | None:
-    """Return why the pod must not be evicted for drift or expiry, apart from PodDisruptionBudgets."""
-    # If every Job or emptyDir volume counted, most nodes would never be replaced.
-    return eviction_blocker(workload, now, waived=(EvictionBlocker.JOB, EvictionBlocker.LOCAL_STORAGE))
 
 
 def delete_claim(claim: NodeClaim, removal: RemovalReason, why: str) -> Delete:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from everynode.controllers.provisioner.cloud.ec2.api import Aws, filters
 from everynode.controllers.provisioner.core.ec2_spec import AL2023, AmiTerm, Ec2Spec, SelectorTerm
-from everynode.model.ec2_sizing import KARPENTER_AWS
+from everynode.model.ec2_sizing import ACCELERATOR_COUNT, GPU_COUNT
 from everynode.model.node_classes import Ami
 from everynode.model.records import Json
 from everynode.model.selectors import Requirement
@@ -12,12 +12,11 @@ from everynode.model.times import Instant, parse_instant
 from everynode.solver.simulated_nodes import ARCH
 
 _ARCHITECTURES = {"x86_64": "amd64", "arm64": "arm64"}
-_GPUS, _ACCELERATORS = f"{KARPENTER_AWS}instance-gpu-count", f"{KARPENTER_AWS}instance-accelerator-count"
-_NO_GPU = Requirement(_GPUS, "DoesNotExist")
+_NO_GPU = Requirement(GPU_COUNT, "DoesNotExist")
 _VARIANTS = {
-    "standard": (_NO_GPU, Requirement(_ACCELERATORS, "DoesNotExist")),
-    "nvidia": (Requirement(_GPUS, "Exists"),),
-    "neuron": (Requirement(_ACCELERATORS, "Exists"),),
+    "standard": (_NO_GPU, Requirement(ACCELERATOR_COUNT, "DoesNotExist")),
+    "nvidia": (Requirement(GPU_COUNT, "Exists"),),
+    "neuron": (Requirement(ACCELERATOR_COUNT, "Exists"),),
 }
 _PARAMETERS_PER_CALL = 10
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from everynode.controllers.provisioner.core.cluster_state import ClusterState, without_disrupted_taint
 from everynode.controllers.provisioner.core.disruption.context import PassContext
 from everynode.controllers.provisioner.core.drift import PoolHash, pool_drift
-from everynode.controllers.provisioner.core.removals import RENEWALS, RemovalReason, renewal_blocker
+from everynode.controllers.provisioner.core.removals import RENEWALS, RemovalReason
 from everynode.model.karpenter import INITIALIZED, NodeClaim, NodePool
 from everynode.model.nodes import ACCELERATORS_READY, Node
 from everynode.model.pods import Pod
@@ -276,7 +276,9 @@ def _blocker(pod: Pod, reason: RemovalReason, claim: NodeClaim, now: Instant) ->
         return EvictionBlocker.DO_NOT_DISRUPT
     if reason is RemovalReason.UNHEALTHY:
         return None
-    return renewal_blocker(pod, now) if reason in RENEWALS else eviction_blocker(pod, now)
+    # If every Job or emptyDir volume blocked drift and expiry, most nodes would never be replaced.
+    waived = (EvictionBlocker.JOB, EvictionBlocker.LOCAL_STORAGE) if reason in RENEWALS else ()
+    return eviction_blocker(pod, now, waived)
 
 
 def _unschedulable_since(hold: Hold) -> Instant:
