@@ -66,7 +66,8 @@ def check(
     entries = [] if ignore is None else parse_ignores(read_yaml(Path(ignore)), os.fspath(ignore))
     diagnosis, warnings, _ = _load(files, selection.namespaces, now, kubeconfig, context)
     report = check_selection(diagnosis, selection, warnings)
-    return apply_ignores(report, entries, selection) if entries else report
+    unread = {kind.name for kind in diagnosis.cluster.unavailable}
+    return apply_ignores(report, entries, selection, unread) if entries else report
 
 
 def explain(

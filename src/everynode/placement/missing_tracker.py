@@ -187,7 +187,10 @@ class MissingDaemonTracker:
     def _on_revision(self, old: ControllerRevision | None, new: ControllerRevision | None) -> None:
         for revision in filter(None, (old, new)):
             if daemonset := self._cluster.owner_of(revision, DAEMONSET):
-                self._mark(daemonset.key, self.missing(daemonset.key), coverage=True)
+                # A pod that a taint keeps on an expected node counts only if it is of the current revision.
+                expects = EXPECT_NODES in daemonset.annotations
+                nodes = self._cluster.nodes if expects else self.missing(daemonset.key)
+                self._mark(daemonset.key, nodes, coverage=True)
 
     def _on_pool(self, old: NodePool | None, new: NodePool | None) -> None:
         if not old or not new or not initialize_alike(old, new):

@@ -60,8 +60,8 @@ def is_down(cluster: Store, node: Node, now: Instant) -> bool:
 
 
 def shutdown_deadline(node: Node) -> Instant | None:
-    """Return by when an unready node that is cordoned or being removed should be gone, or else None."""
-    if not ((node.cordoned or is_being_removed(node)) and (is_unready(node) or is_unreachable(node))):
+    """Return by when a node that is being removed and is no longer Ready should be gone, or else None."""
+    if not (is_being_removed(node) and (is_unready(node) or is_unreachable(node))):
         return None
     unready_since = node.readiness.since if node.readiness and not node.ready else None
     return max(node.created, removal_began(node) or 0.0, unready_since or 0.0) + NODE_SHUTDOWN
@@ -71,15 +71,11 @@ def is_leaving(cluster: Store, node: Node, now: Instant) -> bool:
     """Return whether the node is being removed and has no more use for daemons.
 
     That is so once it has stopped being Ready, until its shutdown deadline, and while it is Ready but empty.
-    A node that was cordoned and drained, and has then stopped, counts too.
     """
-    deadline = shutdown_deadline(node)
-    if is_being_removed(node):
-        return _is_empty(cluster, node) if deadline is None else now < deadline
-    return deadline is not None and now < deadline and _is_empty(cluster, node)
-
-
-def _is_empty(cluster: Store, node: Node) -> bool:
+    if not is_being_removed(node):
+        return False
+    if (deadline := shutdown_deadline(node)) is not None:
+        return now < deadline
     return not any(pod.is_workload for pod in cluster.node_info(node.name).pods.values())
 
 

@@ -20,6 +20,7 @@ from tests.unit.diagnosis.clusters import (
 from tests.unit.diagnosis.histories import annotated
 
 WELL = daemon(counts=(1, 1, 1))
+NOWHERE = daemon(counts=(0, 0, 0))
 TOLERANT = daemon(counts=(2, 1, 2), tolerations=[{"operator": "Exists"}])
 EVERYWHERE = daemon(counts=(2, 2, 2), tolerations=[{"operator": "Exists"}])
 NEARLY = daemon(counts=(1, 1, 1), tolerations=[{"key": "a.test/gpu", "value": "present"}])
@@ -102,6 +103,10 @@ CASES = {
         beside(WELL, node("n2", taints=[GPU]), bound(WELL, "n2", waiting="CrashLoopBackOff", restarts=9)),
         *([("n2", "pod-failing")], True, "keeps crashing"),
     ),
+    "and it is the only pod": (
+        [NOWHERE, node("n2", taints=[GPU]), bound(NOWHERE, "n2", waiting="CrashLoopBackOff", restarts=9)],
+        *([("n2", "pod-failing")], True, "keeps crashing"),
+    ),
     "an expected node keeps a current pod": (kept_on_expected_node(current=True), [], True, ""),
     "it keeps an old pod, and can get no new one": (
         kept_on_expected_node(current=False),
@@ -176,7 +181,15 @@ CASES = {
         beside(TOLERANT, shut_down(NOW - 900), bound(TOLERANT, "n2", ready=False)),
         *(UNUSABLE, True, "its removal is stuck"),
     ),
-    "a node was drained by hand, and has shut down": (cordoned_and_stopped(NOW - 15), [], True, ""),
+    "a node was drained by hand, and has shut down": (cordoned_and_stopped(NOW - 15), UNUSABLE, True, ""),
+    "its daemon has broken a drained node": (
+        beside(
+            TOLERANT,
+            node("n2", joined=-9000, ready="False", since=NOW - 60, unschedulable=True),
+            bound(TOLERANT, "n2", waiting="CrashLoopBackOff", restarts=9),
+        ),
+        *([("n2", "pod-failing")], False, "keeps crashing"),
+    ),
     "it has not come back": (cordoned_and_stopped(NOW - 900), UNUSABLE, False, "The node is down"),
     "it was not drained": (
         [*cordoned_and_stopped(NOW - 15), job(on="n2")],
@@ -224,6 +237,11 @@ def test_wait_does_not_wait_for_a_node_that_joined_after_it_began(began, joined,
     logs = daemon(counts=(2, 1, 2))
     new = node("n2", joined=joined), bound(logs, "n2", at=joined, ready=False, **state)
     assert logs_in(report_on(*beside(logs, *new), wait_began=T0 + began)).rolled_out == passes
+
+
+def test_wait_does_not_pass_if_the_only_node_was_drained_and_stopped():
+    logs, _, _, *stopped = cordoned_and_stopped(NOW - 15)
+    assert not logs_in(report_on(logs, *stopped)).rolled_out
 
 
 def test_wait_does_not_pass_while_every_node_is_still_joining():

@@ -48,7 +48,8 @@ def test_an_entry_accepts_only_what_matches_all_its_fields(check, fields):
     assert {each["node"] for each in report["findings"]} == {STARVED, GPU, OTHER_ZONE} - accepted
     assert status == bool(report["findings"])
     stale = [(each["entry"], each["expired"]) for each in report["staleIgnores"]]
-    assert stale == ([] if accepted else [(1, "expires" in fields)])
+    # The dump has no Deployments, so it cannot show that an entry for one is stale.
+    assert stale == ([] if accepted or "deploy/" in fields else [(1, "expires" in fields)])
 
 
 @pytest.mark.parametrize("output", ["table", "nodes", "html", "markdown", "junit"])
@@ -82,6 +83,11 @@ def test_an_entry_for_something_that_was_not_judged_is_not_stale(check, argument
     content = entries("namespace: sec", "workload: ds/top, namespace: obs", f"node: {GPU}, cause: outranked")
     report = json.loads(check(content, "-o", "json", *arguments.split())[1])
     assert [each["entry"] for each in report["staleIgnores"]] == STALE_WHEN_NARROWED[arguments]
+
+
+def test_an_entry_for_a_kind_that_was_not_read_is_not_stale(check):
+    report = json.loads(check(entries("workload: sts/db", "workload: ds/gone"), "-o", "json")[1])
+    assert [each["entry"] for each in report["staleIgnores"]] == [2]
 
 
 GOOD = "- workload: ds/*\n  reason: Zoë knows.\n"

@@ -144,6 +144,22 @@ def test_check_the_condition_and_the_metrics_agree_on_every_cause():
     assert set(Cause) - seen == {Cause.DEADLINE_EXCEEDED, Cause.STALE_STATUS, Cause.ROLLOUT_HALTED}
 
 
+def test_the_condition_follows_a_revision_that_arrives_after_its_daemonset():
+    first, second = (
+        annotated(
+            daemon(generation=number, image=f"v{number}"), "everynode.io/expect-nodes", "kubernetes.io/os"
+        )
+        for number in (1, 2)
+    )
+    cluster, now = Store(), T0 + NOW
+    health = DaemonHealth(ReservationCache(cluster), 0, False, lambda key: None)
+    put(cluster, first, revision(first, 1, 0, image="v1"), node(taints=TAINTS[:1]), bound(first), node("n2"))
+    for change in (second, revision(second, 2, NOW, image="v2")):
+        by_condition(health, cluster, now)
+        put(cluster, change)
+    assert by_condition(health, cluster, now)["n1"] == by_check(cluster, now)["n1"] == "expected-but-excluded"
+
+
 @pytest.mark.parametrize("listener", ["_on_room", "_on_node", "_on_daemonset", "_on_claim"])
 def test_a_missed_change_is_caught(monkeypatch, listener):
     monkeypatch.setattr(MissingDaemonTracker, listener, lambda *_: None)

@@ -94,3 +94,8 @@ def test_explain_as_json_has_the_report_and_the_sections(cli, subject):
     )
     (room,) = (each for each in result["sections"] if each["title"] == "The node's room")
     assert dict(zip(room["columns"], room["rows"][0], strict=True))["CPU"] == "2"
+
+
+def test_explaining_a_node_refuses_a_mistyped_namespace_as_check_does(cli):
+    status, _, error = cli(fleet(), "explain", f"node/{STARVED}", "-n", "obz")
+    assert (status, "nothing in namespace obz" in error) == (2, True)

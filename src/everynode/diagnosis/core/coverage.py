@@ -101,7 +101,8 @@ class Coverage:
             failing and self._context.is_recent(node.created, NODE_START)
         )
         joining = began is not None and node.created > began and in_time
-        return coverage.desired and not joining and not is_being_removed(node)
+        stopped = not failing and node_findings.is_drained_and_stopped(self._context, node)
+        return coverage.desired and not joining and not stopped and not is_being_removed(node)
 
     @cached_property
     def fall(self) -> CoverageFall | None:

@@ -166,7 +166,11 @@ class _DaemonSetAssessor:
             return states == {DaemonState.AVAILABLE}
         # "0 of 0 available" is not a success if all of the DaemonSet's nodes are down or still starting.
         nodes = self._context.cluster.nodes
-        return all(is_being_removed(nodes[name]) for name in self._by_node)
+        return all(
+            is_being_removed(nodes[name])
+            or (not each.desired and each.problem is not None and each.problem.cause is Cause.POD_FAILING)
+            for name, each in self._by_node.items()
+        )
 
     def _node_problems(self) -> list[tuple[str | None, Problem]]:
         """Return each node's problem. A refusal that affects every node is returned once, without a node."""

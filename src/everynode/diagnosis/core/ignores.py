@@ -1,7 +1,7 @@
 """Parses the entries of an ignore file, and sets aside the findings that they accept."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -121,7 +121,9 @@ def _parse_expiry(text: str) -> Instant:
     raise ValueError(f"`expires`: {text[:60]!r} is not a date such as 2027-01-31")
 
 
-def apply_ignores(report: Report, entries: Sequence[IgnoreEntry], selection: Selection) -> Report:
+def apply_ignores(
+    report: Report, entries: Sequence[IgnoreEntry], selection: Selection, unread_kinds: Collection[str]
+) -> Report:
     """Move the findings that an entry accepts to `report.ignored`, and report the stale entries."""
     valid = [each for each in entries if each.expires is None or report.now < each.expires + 1]
     used: set[IgnoreEntry] = set()
@@ -140,7 +142,7 @@ def apply_ignores(report: Report, entries: Sequence[IgnoreEntry], selection: Sel
         if entry.expires is not None and entry not in valid:
             message = f"{entry} expired at {format_instant(entry.expires)}. Renew it or remove it."
             stale.append(StaleIgnore(entry.number, True, message))
-        elif entry not in used and _was_judged(entry, report, selection):
+        elif entry not in used and entry.kind not in unread_kinds and _was_judged(entry, report, selection):
             stale.append(StaleIgnore(entry.number, False, f"{entry} matches no finding. Remove it."))
     workloads.sort(key=lambda each: not each.findings)
     return replace(report, workloads=tuple(workloads), ignored=tuple(ignored), stale_ignores=tuple(stale))

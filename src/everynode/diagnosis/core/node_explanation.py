@@ -14,8 +14,7 @@ from everynode.diagnosis.core.explanation import (
 )
 from everynode.diagnosis.core.faulty_nodes import NodeOrigin
 from everynode.diagnosis.core.findings import Report, Verdict
-from everynode.diagnosis.core.report import diagnose, subjects_in
-from everynode.diagnosis.core.selection import on_node
+from everynode.diagnosis.core.selection import Selection, check_selection, on_node
 from everynode.diagnosis.core.targets import find_node
 from everynode.diagnosis.core.wording import quoted
 from everynode.model.daemonsets import DAEMONSET
@@ -31,8 +30,7 @@ def explain_node(
 ) -> Explanation:
     """Explain the node with this whole or partial name. A namespace limits which workloads are judged."""
     node = find_node(context.cluster, name)
-    subjects = [each for each in subjects_in(context) if namespace in ("", each.namespace)]
-    report = diagnose(context, subjects, warnings)
+    report = check_selection(context, Selection(namespaces=(namespace,) if namespace else ()), warnings)
     sections = [Section("The node", list(_facts(context, node))), _daemons(context, report, node)]
     if not context.lacks(POD):
         sections += _pods_and_room(context, node)

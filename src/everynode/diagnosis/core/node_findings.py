@@ -29,6 +29,15 @@ def is_leaving(context: DiagnosisContext, node: Node) -> bool:
     return node_health.is_leaving(context.cluster, node, context.now)
 
 
+def is_drained_and_stopped(context: DiagnosisContext, node: Node) -> bool:
+    """Return whether the node is cordoned, has no workloads and has just gone down, as for a reboot."""
+    if not node.cordoned or node.readiness is None or node.ready:
+        return False
+    pods = context.cluster.node_info(node.name).pods.values()
+    recent = context.is_recent(node.readiness.since or node.created, node_health.NODE_SHUTDOWN)
+    return recent and not any(pod.is_workload for pod in pods)
+
+
 def node_down(context: DiagnosisContext, node: Node) -> Problem:
     """Return the problem of a node that is not Ready."""
     condition, unreachable = node.readiness, node_health.is_unreachable(node)
