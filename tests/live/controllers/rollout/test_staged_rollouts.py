@@ -11,7 +11,7 @@ import everynode
 from everynode.controllers.rollout.core import policy
 from everynode.model.rollouts import RECONCILING, ROLLOUT_HALTED, ROLLOUT_NOT_ENFORCED, SOAK, WAVES
 from everynode.sandbox import settings
-from tests.live.controllers.rollout.agent import GOOD, NEW, Agent, next_second, node_of
+from tests.live.controllers.rollout.agent import GOOD, NEW, Agent, image_of, next_second, node_of
 from tests.support import chart, objects
 from tests.support.argocd import health_of
 from tests.support.plane import Refused, condition, eventually, is_ready, stays
@@ -94,6 +94,10 @@ def fewest_ready_nodes(history):
 def surging_nodes(pods):
     nodes = [node_of(pod) for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     return len(nodes) - len(set(nodes))
+
+
+def unready_new_pods(pods):
+    return sum(image_of(pod) == NEW and not is_ready(pod) for pod in pods)
 
 
 def policy_denies(plane, pod):
@@ -223,14 +227,22 @@ def test_a_surge_stays_within_each_wave_and_leaves_no_node_without_a_pod(plane, 
     agent = Agent(plane, nodes=8, strategy=strategy, pod_annotations=slow).opt_in("2,5")
     with record_pods(plane) as history:
         agent.update()
-        eventually(lambda: len(agent.soaks(wave=1)), 2)
+        eventually(lambda: len(agent.soaks(wave=1)) >= 2)
+        first = len(agent.nodes_with(NEW))
         agent.request("promote")
-        # The stock controller surges on two nodes at a time, so it may have to stop one short.
-        assert len(agent.soaks(wave=2)) in ((4, 5) if is_stock(release) else (5,))
+        second = len(agent.soaks(wave=2))
         agent.request("promote")
         agent.finishes()
     assert fewest_ready_nodes(history) == 8
-    assert max(map(surging_nodes, history.states())) in (1, 2)
+    assert max(map(unready_new_pods, history.states())) in (1, 2)
+    # The stock controller lists the pods twice in a pass. If a new pod becomes Ready in between, it surges on
+    # another node before the old pod has gone, with or without everynode. Only then may a wave be too large.
+    early = max(0, max(map(surging_nodes, history.states())) - 2)
+    if is_stock(release):
+        # It surges on two nodes at a time, so it may have to stop one short.
+        assert first <= 2 + early and 4 <= second <= 5 + early
+    else:
+        assert (early, first, second) == (0, 2, 5)
 
 
 @on_both
