@@ -1,13 +1,14 @@
 """The races in which the stock programs starve nodes, played with the guard."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
 from everynode.sandbox.control_plane import WORKLOAD_CONTROLLERS
 from everynode.sandbox.scenarios.room import is_daemon, join, node_of, update
-from tests.live.controllers.guard.steps import two_replicas
+from tests.live.controllers.guard.steps import NOBODY, bind, mark_unschedulable, two_replicas, waiting
 from tests.support import objects
 from tests.support.plane import condition, eventually, is_ready, settings
 
@@ -122,15 +123,35 @@ def test_nodes_join_unharmed_with_every_review_sent_to_the_follower(plane, relea
     assert forwarded >= leader.metric("everynode_guard_reviews_total") > 0
 
 
+def pod_for_a_held_node(plane, name):
+    """Add a node that the scenarios' pods avoid, whose daemon is never bound. Return a small pod for it."""
+    namespace = plane.new_namespace()
+    plane.add_nodes([objects.node(name, taints=[f"{name}:NoSchedule"])])
+    only_there = {
+        "nodeSelector": {"kubernetes.io/hostname": name},
+        "tolerations": [{"key": name, "operator": "Exists"}],
+    }
+    plane.create(objects.daemonset(name, namespace, cpu="500m", schedulerName=NOBODY, **only_there))
+    mark_unschedulable(plane, *eventually(lambda: plane.pods(namespace=namespace)))
+    return waiting(plane, "small", "100m", namespace)
+
+
 @pytest.mark.parametrize("fate", ["kill", "freeze"])
 def test_no_node_is_starved_when_the_leader_of_two_is_lost_during_a_join(plane, release, fate):
     leader, follower = two_replicas(release)
+    # On the joining nodes, every daemon may happen to be bound first, and then nothing has to be refused.
+    # This pod would fit beside its node's daemon, so only a replica that lacks the ledger refuses it.
+    small = pod_for_a_held_node(plane, "aside")
 
     def interrupt(manifest):
         if manifest["metadata"]["name"] == "node-5":
             getattr(leader, fate)()
+            refusals.append(threads.submit(bind, plane, small, "aside"))
 
-    assert joining(plane, nodes=20, backlog=100, gap=0.1, edit=interrupt) == 0
+    with ThreadPoolExecutor(1) as threads:
+        refusals = []
+        assert joining(plane, nodes=20, backlog=100, gap=0.1, edit=interrupt) == 0
+    assert "is held for DaemonSet" in refusals[0].result()
     assert follower.metric("everynode_guard_refusals_total", reason="unverified")
 
 
