@@ -68,7 +68,7 @@ def ours(sandbox, _nodes, _pods):
 def stock(sandbox, _nodes, _pods):
     sandbox.control.start_scheduler(lifted=True)
     yield sandbox.pids["kube-scheduler"]
-    sandbox.control.stop_scheduler()
+    sandbox.control.stop("kube-scheduler")
 
 
 @contextmanager
@@ -89,7 +89,7 @@ def watching_client(sandbox, nodes, pods):
 def _copy_store(sandbox, source, target):
     """Stop etcd, copy one of its data folders over another, and start the control plane again."""
     control, folder = sandbox.control, sandbox.group.folder
-    control.stop_api_server()
+    control.stop("kube-apiserver")
     control.running["etcd"].stop()
     shutil.rmtree(folder / target, ignore_errors=True)
     shutil.copytree(folder / source, folder / target)

@@ -9,6 +9,7 @@ from everynode.runtime.settings import COMPONENTS
 from everynode.sandbox import manifests
 from everynode.sandbox.cluster import Sandbox, in_place_of_stock
 from everynode.sandbox.control_plane import CORE_CONTROLLERS
+from tests.support.processes import metric
 
 MINUTES = 20
 INTERVAL = 3.0
@@ -78,10 +79,10 @@ def run(scale, rounds):
             time.sleep(max(0.0, started + (tick + 1) * INTERVAL - time.monotonic()))
             ours.check()
             samples.append(resident_mib(ours.pid))
-        writes = ours.metric("everynode_actions_total", result="done")
-        bindings = ours.metric("everynode_actions_total", result="done", action="bind")
-        launches = ours.metric("everynode_provisioner_launches_total")
-        errors = ours.metric("everynode_plan_errors_total")
+        writes = metric(ours, "everynode_actions_total", result="done")
+        bindings = metric(ours, "everynode_actions_total", result="done", action="bind")
+        launches = metric(ours, "everynode_provisioner_launches_total")
+        errors = metric(ours, "everynode_plan_errors_total")
 
     early, late = _between(samples, EARLY), _between(samples, LATE)
     return [

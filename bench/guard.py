@@ -14,6 +14,7 @@ from everynode.sandbox.cluster import Sandbox
 from everynode.sandbox.control_plane import CORE_CONTROLLERS, WORKLOAD_CONTROLLERS
 from everynode.sandbox.scenarios.room import join, node_of, open_under_backlog
 from everynode.sandbox.waiting import wait_for
+from tests.support.processes import metric
 
 STARVED = "everynode_guard_starved_nodes_total"
 
@@ -26,7 +27,7 @@ def cluster(replicas=0, lifted=False):
         sandbox.control.start_scheduler(lifted)
         guards = [sandbox.everynode("--components=guard,status", leader_elect=True) for _ in range(replicas)]
         if guards:
-            wait_for(lambda: guards[0].metric("everynode_guard_reviews_arriving"), "reviews to arrive")
+            wait_for(lambda: metric(guards[0], "everynode_guard_reviews_arriving"), "reviews to arrive")
         try:
             yield sandbox, guards
         finally:
@@ -53,9 +54,9 @@ def burst(scale):
         stock = open_under_backlog(sandbox, *sizes)
     with cluster(1, lifted=True) as (sandbox, (guard,)):
         ours = open_under_backlog(sandbox, *sizes)
-        wait_for(lambda: guard.metric(STARVED) >= ours.starved_nodes, "the guard to count the starved nodes")
-        reviewed = guard.metric(STARVED) - guard.metric(STARVED, reason="unreviewed")
-        missed = guard.metric("everynode_guard_unreviewed_bindings_total")
+        wait_for(lambda: metric(guard, STARVED) >= ours.starved_nodes, "the guard to count the starved nodes")
+        reviewed = metric(guard, STARVED) - metric(guard, STARVED, reason="unreviewed")
+        missed = metric(guard, "everynode_guard_unreviewed_bindings_total")
     case = "{1:,} pods, {0} nodes, limits lifted".format(*sizes)
     yield f"{case}: nodes starved", "", ours.starved_nodes, stock.starved_nodes, 2
     yield f"{case}: lost by a review that arrived", "", reviewed, None, 0

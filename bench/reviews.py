@@ -30,6 +30,7 @@ from everynode.sandbox.control_plane import EVERYNODE
 from everynode.sandbox.everynode_run import EverynodeRun
 from everynode.sandbox.processes import Process
 from everynode.sandbox.waiting import LOOPBACK, free_port
+from tests.support.processes import metric
 from tests.support.reviews import review_of
 
 NODES = 5000
@@ -88,7 +89,7 @@ class FedGuard(EverynodeRun):
         self._trust = ssl.create_default_context(cadata=base64.b64decode(client["caBundle"]).decode())
 
     def has_settled(self):
-        return self.metric("everynode_missing_daemons") and not self.metric("everynode_queue_depth")
+        return metric(self, "everynode_missing_daemons") and not metric(self, "everynode_queue_depth")
 
     def timed(self, reviews):
         """For each review, the milliseconds that it took and whether it was allowed."""
@@ -115,11 +116,11 @@ def _steadily(guard, watch, reviews, bound):
 
 
 def _during_a_relist(guard, watch, reviews):
-    relists = guard.metric("everynode_lists_total", kind="Pod")
+    relists = metric(guard, "everynode_lists_total", kind="Pod")
     watch.write(_event(fed_guard.EXPIRED))
-    guard.wait_until(lambda: guard.metric("everynode_lists_total", kind="Pod") > relists, "the relist")
+    guard.wait_until(lambda: metric(guard, "everynode_lists_total", kind="Pod") > relists, "the relist")
     times, batches = [], itertools.cycle(reviews)
-    while not times or not guard.metric("everynode_cache_current"):
+    while not times or not metric(guard, "everynode_cache_current"):
         times += [taken for taken, _ in guard.timed(itertools.islice(batches, PER_SECOND // 2))]
     return times
 

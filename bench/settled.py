@@ -90,8 +90,8 @@ def run_round(sandbox, side):
         sum(map(peak_mib, measured_pids(sandbox))), 100 * share, writes_once_quiet(sandbox, before).total()
     )
     if side == STOCK:
-        sandbox.control.stop_controllers()
-        sandbox.control.stop_scheduler()
+        sandbox.control.stop("kube-controller-manager")
+        sandbox.control.stop("kube-scheduler")
     else:
         run.stop()
     return result

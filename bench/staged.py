@@ -37,8 +37,8 @@ def install_daemon(sandbox, nodes):
     daemonset["metadata"]["annotations"] = {WAVES: "2,10%,50%", SOAK: "0s"}
     sandbox.create(daemonset)
     wait_for(partial(is_rolled_out, sandbox, nodes), "the daemon to be Ready", TIMEOUT)
-    sandbox.control.stop_controllers()
-    sandbox.control.stop_scheduler()
+    sandbox.control.stop("kube-controller-manager")
+    sandbox.control.stop("kube-scheduler")
 
 
 def start(sandbox, side):

@@ -7,7 +7,6 @@ from contextlib import closing
 from http.client import HTTPConnection, HTTPSConnection
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from everynode.model.webhooks import ARRIVING, BOUND_BY, GUARD, REVIEWS
 from tests.node import images
@@ -15,6 +14,7 @@ from tests.node.cluster import BUSYBOX, NODE, TIMEOUT, eventually
 from tests.support import objects
 from tests.support.chart import CHART, NAME, render
 from tests.support.plane import condition, is_ready
+from tests.support.processes import freeze, sum_of_samples, thaw
 from tests.support.reviews import review_of
 
 WEBHOOK = "ValidatingWebhookConfiguration"
@@ -62,9 +62,7 @@ class Replicas:
         """Return the sum of a pod's samples that have this name and at least these labels."""
         with closing(HTTPConnection(*address_of(pod, "metrics"), timeout=TIMEOUT)) as connection:
             connection.request("GET", "/metrics")
-            families = text_string_to_metric_families(connection.getresponse().read().decode())
-        samples = (sample for family in families for sample in family.samples if sample.name == name)
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+            return sum_of_samples(connection.getresponse().read().decode(), name, **labels)
 
     def assert_healthy(self):
         """Assert that no replica has restarted or logged a traceback."""
@@ -115,12 +113,12 @@ def test_a_daemon_keeps_its_room_through_an_update_on_a_full_node(cluster, repli
 
 def test_the_guard_binds_a_daemon_that_the_scheduler_does_not_reach(cluster, replicas):
     scheduler = cluster.control.running["kube-scheduler"]
-    scheduler.freeze()
+    freeze(scheduler)
     try:
         cluster.add_daemon()
         (daemon,) = eventually(lambda: cluster.ready_pods("logs"))
     finally:
-        scheduler.thaw()
+        thaw(scheduler)
     assert daemon["metadata"]["annotations"][BOUND_BY] == GUARD
 
 

@@ -129,9 +129,6 @@ class ControlPlane:
         )
         server.wait_until(self._api_server_ready, "the API server to become ready", timeout=180)
 
-    def stop_api_server(self) -> None:
-        self._stop("kube-apiserver")
-
     def start_controllers(
         self, controllers: Sequence[str], lifted: bool = False, flags: Sequence[str] = ()
     ) -> None:
@@ -147,14 +144,13 @@ class ControlPlane:
             *flags,
         )
 
-    def stop_controllers(self) -> None:
-        self._stop("kube-controller-manager")
-
     def start_scheduler(self, lifted: bool = False, flags: Sequence[str] = ()) -> None:
         self._start("kube-scheduler", *self._client_flags(SCHEDULER, lifted), *flags)
 
-    def stop_scheduler(self) -> None:
-        self._stop("kube-scheduler")
+    def stop(self, name: str) -> None:
+        """Kill the program of this name, such as kube-scheduler, if it runs."""
+        if process := self.running.pop(name, None):
+            process.kill()
 
     def kubeconfig(self, user: str, token: str | None = None, namespace: str = "default") -> Path:
         """Write a kubeconfig and return its path. A user other than the sandbox's own needs a `token`."""
@@ -178,14 +174,10 @@ class ControlPlane:
         return draft.replace(path)
 
     def _start(self, name: str, *flags: str, env: dict[str, str] | None = None) -> Process:
-        self._stop(name)
+        self.stop(name)
         process = Process(self._group, name, [self.programs.path(name), *flags], env, cwd=self._folder)
         self.running[name] = process
         return process
-
-    def _stop(self, name: str) -> None:
-        if process := self.running.pop(name, None):
-            process.kill()
 
     def _client_flags(self, user: str, lifted: bool) -> list[str]:
         limits = _NO_RATE_LIMITS if lifted else ()

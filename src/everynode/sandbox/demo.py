@@ -155,7 +155,7 @@ def run_demo(names: Sequence[str], programs: Programs, progress: Callable[[str],
 def _set_up(sandbox: Sandbox, setup: Setup) -> Iterator[None]:
     """Start the setup's programs afresh, so that none inherits a back-off or a spent rate limit."""
     if setup is Setup.OURS:
-        sandbox.control.stop_scheduler()
+        sandbox.control.stop("kube-scheduler")
         sandbox.control.start_controllers(CORE_CONTROLLERS)
     else:
         sandbox.control.start_controllers((*CORE_CONTROLLERS, *WORKLOAD_CONTROLLERS))

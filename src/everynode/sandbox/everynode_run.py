@@ -6,8 +6,6 @@ from collections.abc import Mapping, Sequence
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from everynode.sandbox.processes import Process, ProcessGroup
 from everynode.sandbox.waiting import LOOPBACK, free_port
 
@@ -61,21 +59,6 @@ class EverynodeRun(Process):
 
     def wait_ready(self, timeout: float = 120) -> None:
         self.wait_until(lambda: self.http("/readyz")[0] == 200, "everynode to become ready", timeout)
-
-    def metrics(self) -> str:
-        self.check()
-        return self.http("/metrics")[1]
-
-    def metric(self, name: str, /, **labels: str) -> float:
-        """Return the sum of the samples that have this name and at least these labels."""
-        # The parser is slow and callers poll, so it gets only the lines that can match.
-        lines = "\n".join(line for line in self.metrics().splitlines() if line.startswith(name))
-        return sum(
-            sample.value
-            for family in text_string_to_metric_families(lines)
-            for sample in family.samples
-            if sample.name == name and labels.items() <= sample.labels.items()
-        )
 
 
 def _components(arguments: Sequence[str]) -> list[str]:

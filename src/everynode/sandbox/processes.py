@@ -79,7 +79,7 @@ class Process:
     def stop(self, timeout: float = 30) -> int:
         """Send SIGTERM, and SIGKILL after `timeout`. Return the exit status."""
         self._child.terminate()
-        self.thaw()
+        self.send_signal(signal.SIGCONT)  # A suspended program acts on SIGTERM only once it resumes.
         try:
             return self.wait(timeout)
         except subprocess.TimeoutExpired:
@@ -89,13 +89,8 @@ class Process:
         self._child.kill()
         return self.wait()
 
-    def freeze(self) -> None:
-        """Suspend the program with SIGSTOP, as if its machine had stalled."""
-        self._child.send_signal(signal.SIGSTOP)
-
-    def thaw(self) -> None:
-        """Resume a program that `freeze` suspended."""
-        self._child.send_signal(signal.SIGCONT)
+    def send_signal(self, number: int) -> None:
+        self._child.send_signal(number)
 
 
 class ProcessGroup:

@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import chart, objects
 from tests.support.chart import CHART, EVERYTHING, FIRST_CHART, NAME, ROOT, alerts_in, only, render
 from tests.support.plane import Refused, eventually, free_port
+from tests.support.processes import metric, metrics
 
 RESTRICTED = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
 ORDINARY_PRIORITY = {"priorityClassName": "", "priorityClassQuota": False}
@@ -164,11 +165,11 @@ def test_a_release_from_dry_run_through_an_upgrade_to_its_uninstall(plane):
     eventually(lambda: release.may("patch", "nodes"))
     eventually(lambda: release.may("create", "leases.coordination.k8s.io", namespace=namespace))
     run = release.run("--webhook-listen", f"127.0.0.1:{port}")
-    eventually(lambda: run.metric("everynode_guard_reviews_arriving"), 1)
+    eventually(lambda: metric(run, "everynode_guard_reviews_arriving"), 1)
     assert not [write for write in plane.writes(release.user, ()) if write.code == 403 and not write.dry_run]
 
     suffixes = {"counter": "_total", "histogram": "_bucket"}
-    families = text_string_to_metric_families(run.metrics())
+    families = text_string_to_metric_families(metrics(run))
     exported = {family.name + suffixes.get(family.type, "") for family in families}
     named = {name for alert in alerts_in(manifests) for name in re.findall(r"everynode_\w+", alert["expr"])}
     assert {"everynode_repair_nodes", "everynode_missing_daemons"} < named <= exported

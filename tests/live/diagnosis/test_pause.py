@@ -2,6 +2,7 @@
 
 from tests.support import objects
 from tests.support.plane import eventually
+from tests.support.processes import freeze, metric, thaw
 
 
 def run(plane, *arguments):
@@ -30,19 +31,19 @@ def test_a_pause_is_confirmed_only_by_a_leader_that_has_paused(bare):
     assert text.endswith("Paused No. Cordoned nodes: 1 By others n1")
 
     status, text = run(bare, "pause")
-    assert (status, "is now paused" in text, process.metric("everynode_paused")) == (0, True, 1)
+    assert (status, "is now paused" in text, metric(process, "everynode_paused")) == (0, True, 1)
     assert "YES, and every leader confirms it" in run(bare, "status", "-n", namespace)[1]
 
-    process.freeze()
+    freeze(process)
     try:
         # Its Lease still says "paused", but a frozen process proves nothing.
         status, text = run(bare, "pause", "--timeout", "1s")
         assert (status, "Could not confirm" in text, "nobody has renewed" in text) == (1, True, True)
     finally:
-        process.thaw()
+        thaw(process)
 
     status, text = run(bare, "resume")
-    assert (status, is_annotated(bare, namespace), process.metric("everynode_paused")) == (0, False, 0), text
+    assert (status, is_annotated(bare, namespace), metric(process, "everynode_paused")) == (0, False, 0), text
 
     process.stop()
     status, text = run(bare, "pause")

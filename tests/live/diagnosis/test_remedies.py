@@ -18,6 +18,7 @@ from everynode.sandbox.control_plane import WORKLOAD_CONTROLLERS
 from tests.live.diagnosis.stage import POOL, Stage, let_pass
 from tests.support import objects
 from tests.support.plane import condition, eventually, is_ready
+from tests.support.processes import metric
 
 ALL_AT_ONCE = objects.rolling("100%")
 
@@ -75,16 +76,16 @@ def test_a_selector_typo_fails_everywhere_until_it_is_rolled_back(cluster, statu
     eventually(lambda: stage.pods("agent"), [])
 
     def missing():
-        return status.metric("everynode_missing_daemons", namespace=stage.name, cause="coverage-lost")
+        return metric(status, "everynode_missing_daemons", namespace=stage.name, cause="coverage-lost")
 
     finding = await_finding(stage, "coverage-lost")
     waited = everynode.wait("ds/agent", namespace=stage.name, grace=0, kubeconfig=cluster.kubeconfig)
     assert waited.outcome == "stuck"
     eventually(missing, 2)
     eventually(lambda: missing_reason(stage), "CoverageLost")
-    eventually(lambda: status.metric("everynode_missing_daemon_node_seconds_total", namespace=stage.name))
+    eventually(lambda: metric(status, "everynode_missing_daemon_node_seconds_total", namespace=stage.name))
     dry_run = cluster.everynode("--components", "daemonset", "--dry-run")
-    eventually(lambda: dry_run.metric("everynode_missing_daemons", cause="coverage-lost"), 2)
+    eventually(lambda: metric(dry_run, "everynode_missing_daemons", cause="coverage-lost"), 2)
 
     paste(stage, finding)
     await_health(stage)

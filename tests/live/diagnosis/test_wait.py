@@ -286,7 +286,7 @@ def test_a_status_is_not_believed_while_its_controller_is_down(stage):
     stage.deployment(ready=1)
     stage.settle("DaemonSet", "agent")
     eventually(lambda: wait(stage, "deploy/web", timeout=0))
-    stage.plane.control.stop_controllers()
+    stage.plane.control.stop("kube-controller-manager")
     try:
         stage.plane.annotate("Node", node, {settings.DEAD: "true"})
         stage.await_ready("agent", 0)

@@ -2,13 +2,14 @@
 
 from tests.support.chart import install
 from tests.support.plane import eventually
+from tests.support.processes import metric
 
 SHORT_LEASE = ("--lease-duration", "3s", "--lease-renew-deadline", "2s", "--lease-retry", "300ms")
 STATUS = {"components": ["status"]}
 
 
 def duplicates(run):
-    return run.metric("everynode_duplicate_releases", component="status")
+    return metric(run, "everynode_duplicate_releases", component="status")
 
 
 def test_a_release_in_another_namespace_is_reported_for_as_long_as_it_renews_its_lease(plane):
@@ -28,7 +29,7 @@ def test_a_release_in_another_namespace_is_reported_for_as_long_as_it_renews_its
     assert f"also by 'old-everynode' in namespace {old.namespace}" in event["message"]
 
     eventually(lambda: "would go unnoticed" in old_run.logs())
-    eventually(lambda: old_run.metric("everynode_leader"), 1)
+    eventually(lambda: metric(old_run, "everynode_leader"), 1)
     assert duplicates(old_run) == 0
 
     old_run.kill()

@@ -16,6 +16,7 @@ from everynode.sandbox.cluster import in_place_of_stock
 from tests.live.runtime.workload import Workload
 from tests.support.objects import manifest
 from tests.support.plane import eventually, stays
+from tests.support.processes import freeze, metric, thaw
 from tests.support.proxy import Fault, Proxy
 
 COMPONENTS = ["daemonset", "replicaset", "deployment", "scheduler"]
@@ -67,7 +68,7 @@ def start(plane, tmp_path):
 
 
 def leads(run):
-    return run.metric("everynode_leader")
+    return metric(run, "everynode_leader")
 
 
 @pytest.mark.parametrize(
@@ -115,20 +116,20 @@ def test_a_leader_frozen_past_its_lease_writes_nothing_on_waking_and_can_lead_ag
     leader = start(proxy, *SHORT_LEASE, leader_elect=True)
     workload = Workload(plane)
 
-    def freeze():
+    def freeze_when_idle():
         # A request that is half sent cannot be called back, so wait until it has nothing left to send.
         time.sleep(0.3)
         eventually(lambda: psutil.Process(leader.pid).status(), psutil.STATUS_SLEEPING)
-        leader.freeze()
+        freeze(leader)
 
-    struck = strike(proxy, freeze, is_pod_creation, 9)
+    struck = strike(proxy, freeze_when_idle, is_pod_creation, 9)
     with workload.under_way():
         eventually(struck.is_set)
         # It starts only now, or it could take over while the leader is merely slow.
         follower = start(followers_proxy, *LONG_LEASE, leader_elect=True)
         eventually(lambda: leads(follower), len(COMPONENTS))
         earlier = len(proxy.calls)
-        leader.thaw()
+        thaw(leader)
         eventually(
             lambda: sum("/leases" in call.path for call in proxy.calls[earlier:]) > 2 * len(COMPONENTS)
         )
@@ -144,14 +145,14 @@ def test_a_leader_frozen_past_its_lease_writes_nothing_on_waking_and_can_lead_ag
 def test_the_api_server_restarts_and_the_only_replica_carries_on(plane, proxy, start):
     run = start(proxy, *SHORT_LEASE, leader_elect=True)
     workload = Workload(plane)
-    struck = strike(proxy, plane.control.stop_api_server)
+    struck = strike(proxy, lambda: plane.control.stop("kube-apiserver"))
     with workload.under_way(restarts=True):
         eventually(struck.is_set)
         eventually(lambda: leads(run), 0)
         assert run.http("/healthz")[0] == 200
         plane.compact_etcd()
         plane.control.start_api_server()
-    assert run.metric("everynode_lists_total", kind="Node") > 1
+    assert metric(run, "everynode_lists_total", kind="Node") > 1
 
 
 def test_watches_break_and_their_versions_expire(plane, proxy, start):
@@ -170,7 +171,7 @@ def test_watches_break_and_their_versions_expire(plane, proxy, start):
 
         proxy.fault = expire_each_once
         proxy.cut_watches()
-        eventually(lambda: run.metric("everynode_lists_total", kind="Pod"), 2)
+        eventually(lambda: metric(run, "everynode_lists_total", kind="Pod"), 2)
 
 
 @pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=long) for seed in range(2, 6))])
@@ -227,7 +228,7 @@ def test_the_token_is_rotated_and_the_old_one_revoked(plane, proxy, start, tmp_p
     strike(proxy, rotate)
     with workload.under_way():
         # The server trusts a token for ten more seconds from its cache.
-        eventually(lambda: run.metric("everynode_api_requests_total", code="401"))
+        eventually(lambda: metric(run, "everynode_api_requests_total", code="401"))
         eventually(lambda: proxy.calls[-1].token == new)
 
     def renewals():

@@ -10,6 +10,7 @@ from everynode.sandbox.cluster import in_place_of_stock
 from tests.support.commands import cli_says
 from tests.support.objects import daemonset, deployment, manifest, node, pod
 from tests.support.plane import eventually, stays
+from tests.support.processes import metric
 from tests.support.proxy import Fault
 
 WORKLOADS = in_place_of_stock(["daemonset", "replicaset", "deployment", "scheduler"])
@@ -34,7 +35,7 @@ def test_it_is_ready_once_synced_watches_only_what_it_needs_and_stops_cleanly(pl
 
     proxy.fault = None
     run.wait_ready()
-    eventually(lambda: run.metric("everynode_leader", component="replicaset"))
+    eventually(lambda: metric(run, "everynode_leader", component="replicaset"))
     watched = {call.path.rpartition("/")[2] for call in proxy.calls if call.method == "WATCH"}
     assert watched >= {"pods", "replicasets"}
     assert watched.isdisjoint({"nodes", "daemonsets", "deployments", "events"})
@@ -86,10 +87,10 @@ def test_the_pause_annotation_stops_every_write_and_work_resumes_without_it(plan
     plane.add_nodes([node("n1")])
     run = plane.everynode(*WORKLOADS, "--namespace", plane.namespace)
     plane.annotate("Namespace", plane.namespace, {PAUSED: "true"})
-    eventually(lambda: run.metric("everynode_paused"))
+    eventually(lambda: metric(run, "everynode_paused"))
 
     plane.create_all([daemonset("logs"), deployment("web", replicas=2), pod("lone")])
-    eventually(lambda: run.metric("everynode_cached_objects", kind="Pod"))
+    eventually(lambda: metric(run, "everynode_cached_objects", kind="Pod"))
     stays(plane.writes, [])
     assert run.http("/readyz")[0] == 200
 
@@ -127,7 +128,7 @@ def test_an_object_that_cannot_be_read_is_reported_and_the_rest_go_on(plane):
     run = plane.everynode(*WORKLOADS)
 
     eventually(lambda: bound(plane), 1)
-    assert run.metric("everynode_undecodable_total", kind="NodePool") == 1
+    assert metric(run, "everynode_undecodable_total", kind="NodePool") == 1
     assert "NodePool odd: cpu cannot be negative" in run.logs()
 
 
@@ -157,7 +158,7 @@ def test_a_crashed_task_fails_the_health_check_frees_its_lease_and_ends_the_proc
     (tmp_path / "sitecustomize.py").write_text(FAULTY_COMPONENT.format(on_node=on_node))
     arguments = ("--components", "status", "--namespace", plane.namespace)
     run = plane.everynode(*arguments, leader_elect=True, env={"PYTHONPATH": str(tmp_path)})
-    eventually(lambda: run.metric("everynode_leader"))
+    eventually(lambda: metric(run, "everynode_leader"))
 
     plane.create(node("n1"))
     eventually(lambda: (answer := run.http("/healthz"))[0] == 503 and "ZeroDivisionError" in answer[1])

@@ -51,7 +51,7 @@ def test_stock_programs_start_mid_test_and_write_under_their_own_names(bare):
     bare.run_stock("daemonset")
     bare.control.start_scheduler()
     eventually(lambda: bare.status("DaemonSet", "logs")["numberReady"], 1)
-    bare.control.stop_scheduler()
+    bare.control.stop("kube-scheduler")
     bare.run_stock()
     assert "kube-scheduler" not in bare.pids
     writers = {(write.user, write.resource) for write in bare.writes(None) if write.verb == "create"}

@@ -18,6 +18,7 @@ from tests.live.controllers.deployment.stage import (
     verdict_of,
 )
 from tests.support.plane import eventually, stays
+from tests.support.processes import metric
 
 
 @pytest.fixture(scope="module")
@@ -79,4 +80,4 @@ def test_writing_stops_and_no_plan_failed(played):
         stays(lambda: [write for write in played.plane.writes() if write.resource != "events"], [], seconds=2)
 
     eventually(is_quiet_for_a_while, None)
-    assert played.process.metric("everynode_plan_errors_total") == 0
+    assert metric(played.process, "everynode_plan_errors_total") == 0

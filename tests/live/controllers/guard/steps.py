@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from tests.support import objects
 from tests.support.chart import NAME
 from tests.support.plane import ALL, Refused, eventually
+from tests.support.processes import metric
 
 NOBODY = "nobody"
 """A scheduler that does not run. Its pods wait until a test binds them."""
@@ -106,5 +107,5 @@ def two_replicas(release, *arguments):
     """A leader, and a follower to which the API server sends every review."""
     leader = release.run(*arguments)
     follower = release.run(*arguments)
-    eventually(lambda: follower.metric("everynode_guard_forwards_total", result="answered"))
+    eventually(lambda: metric(follower, "everynode_guard_forwards_total", result="answered"))
     return leader, follower

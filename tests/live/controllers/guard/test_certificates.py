@@ -18,6 +18,7 @@ from tests.live.controllers.guard.steps import (
 )
 from tests.support.chart import NAME
 from tests.support.plane import eventually
+from tests.support.processes import metric
 
 SECRET = "everynode-webhook"
 HOST = "127.0.0.1"
@@ -62,7 +63,7 @@ def test_replicas_share_a_certificate_renew_it_and_restore_the_bundle(plane, rel
     eventually(lambda: list(map(served, replicas)), [renewed] * 2)
     assert certificates_in(ca_bundle(plane)) == [renewed, first]
     eventually(lambda: is_held_back(plane, web))
-    expiry = replicas[0].metric("everynode_guard_certificate_expiry_timestamp_seconds")
+    expiry = metric(replicas[0], "everynode_guard_certificate_expiry_timestamp_seconds")
     assert expiry > time.time() + 300 * 86400
 
 

@@ -4,6 +4,7 @@ from tests.live.controllers.guard.steps import NOBODY, REFUSALS, bind, hold_room
 from tests.support import objects
 from tests.support.dashboard import QUERIES, evaluate
 from tests.support.plane import eventually
+from tests.support.processes import metric
 from tests.support.prometheus import prometheus
 
 
@@ -20,8 +21,8 @@ def test_a_node_that_the_guard_saves_shows_once_and_every_query_finds_its_metric
         eventually(lambda: is_held_back(plane, web))
         assert "is held for DaemonSet" in bind(plane, web)
         assert "is held for DaemonSet" in bind(plane, web)
-        eventually(lambda: guard.metric(REFUSALS, reason="held"), 2)
-        assert guard.metric("everynode_guard_saved_nodes_total") == 0
+        eventually(lambda: metric(guard, REFUSALS, reason="held"), 2)
+        assert metric(guard, "everynode_guard_saved_nodes_total") == 0
 
         assert bind(plane, plane.pods("app=logs")[0]) == ""
         eventually(lambda: shown("Nodes saved"), [1])

@@ -27,6 +27,7 @@ from tests.live.controllers.guard.steps import (
 from tests.support import objects
 from tests.support.chart import NAME
 from tests.support.plane import condition, eventually, free_port, stays
+from tests.support.processes import freeze, metric, thaw
 from tests.support.proxy import Fault, Proxy
 from tests.support.reviews import review_of
 
@@ -52,9 +53,9 @@ def test_pods_schedule_while_the_guard_is_frozen_or_killed(plane, release):
     web = waiting(plane, "web", "2")
     eventually(lambda: is_held_back(plane, web))
 
-    guard.freeze()
+    freeze(guard)
     schedules_into_held_room(plane, "while-frozen")
-    guard.thaw()
+    thaw(guard)
     eventually(lambda: is_held_back(plane, web))
     guard.kill()
     schedules_into_held_room(plane, "while-dead")
@@ -62,11 +63,11 @@ def test_pods_schedule_while_the_guard_is_frozen_or_killed(plane, release):
 
 def test_an_unreachable_guard_blocks_nobody_binds_nothing_and_says_so(plane, release):
     guard = release.run()
-    assert (guard.metric(ARRIVING), reviews_state(plane)) == (1, "arriving")
+    assert (metric(guard, ARRIVING), reviews_state(plane)) == (1, "arriving")
     point_webhook_at(plane, f"127.0.0.1:{free_port()}")
     eventually(lambda: reviews_state(plane).startswith("not arriving: "))
     eventually(lambda: plane.events(NAME, "ReviewsNotArriving", "default"))
-    assert guard.metric(ARRIVING) == 0
+    assert metric(guard, ARRIVING) == 0
     assert "reviews do not arrive" in guard.logs()
 
     plane.add_nodes([objects.node("n")])
@@ -75,8 +76,8 @@ def test_an_unreachable_guard_blocks_nobody_binds_nothing_and_says_so(plane, rel
     eventually(lambda: node_of(plane, "web"), "n")
     plane.patch("DaemonSet", "logs", {"spec": {"template": {"spec": {"nodeSelector": None}}}})
     eventually(lambda: condition(plane.pods("app=logs")[0], "PodScheduled")["reason"], "Unschedulable")
-    eventually(lambda: guard.metric(STARVED), 1)
-    plane.control.stop_scheduler()
+    eventually(lambda: metric(guard, STARVED), 1)
+    plane.control.stop("kube-scheduler")
     try:
         plane.delete("Pod", "web", grace=0)
         stays(lambda: plane.pods("app=logs", node="n"), [], seconds=2)
@@ -84,7 +85,7 @@ def test_an_unreachable_guard_blocks_nobody_binds_nothing_and_says_so(plane, rel
         eventually(lambda: plane.pods("app=logs", node="n"))
     finally:
         plane.control.start_scheduler()
-    eventually(lambda: (guard.metric(ARRIVING), reviews_state(plane)), (1, "arriving"))
+    eventually(lambda: (metric(guard, ARRIVING), reviews_state(plane)), (1, "arriving"))
 
 
 def test_a_follower_holds_the_nodes_that_hold_room_while_the_leader_is_silent(plane, release):
@@ -95,14 +96,14 @@ def test_a_follower_holds_the_nodes_that_hold_room_while_the_leader_is_silent(pl
     web, small = waiting(plane, "web", "2"), waiting(plane, "small", "1m")
     eventually(lambda: is_held_back(plane, web) and not is_held_back(plane, small))
 
-    leader.freeze()
+    freeze(leader)
     eventually(lambda: is_held_back(plane, small))
     assert is_held_back(plane, web)
     assert bind(plane, small, "served") == ""
-    assert follower.metric("everynode_guard_forwards_total", result="failed")
+    assert metric(follower, "everynode_guard_forwards_total", result="failed")
 
     assert leader.stop() == 0
-    eventually(lambda: follower.metric("everynode_leader", component="guard"), 1)
+    eventually(lambda: metric(follower, "everynode_leader", component="guard"), 1)
     fits = waiting(plane, "fits", "1500m")
     eventually(lambda: is_held_back(plane, web) and not is_held_back(plane, fits))
     assert follower.http("/readyz")[0] == 200
@@ -133,7 +134,7 @@ def test_what_the_watches_have_not_shown_yet_is_read_afresh(plane, tmp_path):
         proxy.fault = lambda call: Fault(500)
         eventually(lambda: not is_held_back(plane, web, "new"))
         assert bind(plane, web, "new") == ""
-        eventually(lambda: guard.metric(WAIVERS, reason="unknown"), 1)
+        eventually(lambda: metric(guard, WAIVERS, reason="unknown"), 1)
 
 
 def test_a_guard_whose_pod_watch_is_broken_reads_each_node_and_holds_those_that_hold_room(plane, tmp_path):
@@ -147,8 +148,8 @@ def test_a_guard_whose_pod_watch_is_broken_reads_each_node_and_holds_those_that_
             Fault(500) if (call.method, call.path) == ("WATCH", "/api/v1/pods") else None
         )
         proxy.cut_watches()
-        eventually(lambda: guard.metric("everynode_cache_current"), 0)
-        plane.control.stop_scheduler()
+        eventually(lambda: metric(guard, "everynode_cache_current"), 0)
+        plane.control.stop("kube-scheduler")
         try:
             (daemon,) = plane.pods("app=logs", node="lost")
             plane.delete("Pod", daemon["metadata"]["name"], grace=0)
@@ -167,8 +168,8 @@ def test_room_is_held_while_the_watch_of_events_is_broken(plane, tmp_path):
         small = waiting(plane, "small", "1m")
         proxy.fault = lambda call: Fault(410) if call.path == "/api/v1/events" else None
         proxy.cut_watches()
-        eventually(lambda: guard.metric("everynode_lists_total", kind="Event") > 2)
-        assert guard.metric("everynode_cache_current") == 0
+        eventually(lambda: metric(guard, "everynode_lists_total", kind="Event") > 2)
+        assert metric(guard, "everynode_cache_current") == 0
         # Only a guard that trusts its cache tells these two apart.
         eventually(lambda: is_held_back(plane, web) and not is_held_back(plane, small))
 
@@ -201,13 +202,13 @@ def test_malformed_and_made_up_reviews_harm_nobody(plane, release):
     hold_room(plane)
     statuses = {name: status_of(plane, guard, *case[:3]) for name, case in MALFORMED.items()}
     assert statuses == {name: case[3] for name, case in MALFORMED.items()}
-    assert guard.metric("everynode_guard_reviews_total", result="malformed") == len(MALFORMED)
+    assert metric(guard, "everynode_guard_reviews_total", result="malformed") == len(MALFORMED)
 
     real, big = waiting(plane, "real", "1500m"), waiting(plane, "big", "2")
     waiting(plane, "gated", "1500m", schedulingGates=[{"name": "example.test/wait"}])
     eventually(lambda: is_held_back(plane, big))
 
-    reads = guard.metric("everynode_api_requests_total", method="GET", code="404")
+    reads = metric(guard, "everynode_api_requests_total", method="GET", code="404")
 
     def make_up(sender):
         reviews = [review_of(plane.namespace, f"ghost-{sender}-{index}", "n") for index in range(100)]
@@ -222,8 +223,8 @@ def test_malformed_and_made_up_reviews_harm_nobody(plane, release):
 
     with ThreadPoolExecutor(4) as senders:
         assert all(senders.map(make_up, range(4)))
-    assert guard.metric(LEDGER) == 0
-    assert guard.metric("everynode_api_requests_total", method="GET", code="404") == reads
+    assert metric(guard, LEDGER) == 0
+    assert metric(guard, "everynode_api_requests_total", method="GET", code="404") == reads
     assert is_held_back(plane, big)
 
     # Without the token, a claim that a real pod is being bound keeps no other pod out.
@@ -231,14 +232,14 @@ def test_malformed_and_made_up_reviews_harm_nobody(plane, release):
     with connect(plane, guard) as connection:
         for path in ("/review", f"/review/{'0' * 32}"):
             assert is_allowed(connection, review_of(plane.namespace, "decoy", "n"), path)
-        assert guard.metric(LEDGER) == 0
+        assert metric(guard, LEDGER) == 0
         assert not is_held_back(plane, real)
 
         # With the token it counts, for longer than any watch should lag.
         assert is_allowed(connection, review_of(plane.namespace, "decoy", "n"), webhook_path(plane))
     stays(lambda: is_held_back(plane, real), seconds=6)
-    assert guard.metric("everynode_guard_waivers_total", reason="hold-expired") == 0
-    assert guard.metric("everynode_guard_waivers_total", reason="error") == 0
+    assert metric(guard, "everynode_guard_waivers_total", reason="hold-expired") == 0
+    assert metric(guard, "everynode_guard_waivers_total", reason="error") == 0
 
 
 def test_idle_connections_are_capped_and_closed_and_reviews_are_still_answered(plane, release):
@@ -257,10 +258,10 @@ def test_idle_connections_are_capped_and_closed_and_reviews_are_still_answered(p
             sock = idle.enter_context(socket.create_connection((host, int(port)), timeout=30))
             if index % 3:  # the rest never start their handshake
                 idle.enter_context(trust.wrap_socket(sock, server_hostname=host))
-        assert 1 < guard.metric(CONNECTIONS) <= 512
+        assert 1 < metric(guard, CONNECTIONS) <= 512
         assert is_held_back(plane, web)
         assert guard.http("/healthz")[0] == 200
-        eventually(lambda: guard.metric(CONNECTIONS) <= 25, what="all but the API server's to be closed")
+        eventually(lambda: metric(guard, CONNECTIONS) <= 25, what="all but the API server's to be closed")
     assert is_held_back(plane, web)
 
 
@@ -278,13 +279,13 @@ def test_a_namespace_selector_that_something_adds_is_named(plane, release):
     exclude("kube-system", release.namespace)
     eventually(lambda: "namespaceSelector (kubernetes.io/metadata.name NotIn" in reviews_state(plane))
     eventually(lambda: "kube-system" in reviews_state(plane) and "firewall" not in reviews_state(plane))
-    assert guard.metric(ARRIVING) == 0
+    assert metric(guard, ARRIVING) == 0
     assert is_held_back(plane, web)
 
     assert bind(plane, waiting(plane, "dns", "2", "kube-system")) == ""
-    eventually(lambda: guard.metric(STARVED, reason="unreviewed"), 1)
+    eventually(lambda: metric(guard, STARVED, reason="unreviewed"), 1)
     exclude("no-such-namespace")
-    eventually(lambda: (guard.metric(ARRIVING), reviews_state(plane)), (1, "arriving"))
+    eventually(lambda: (metric(guard, ARRIVING), reviews_state(plane)), (1, "arriving"))
 
 
 def test_a_configuration_without_a_token_works_and_is_given_one(plane, release):
@@ -298,7 +299,7 @@ def test_a_configuration_without_a_token_works_and_is_given_one(plane, release):
     point_webhook_at(plane, guard.webhook_address)
     with connect(plane, guard) as connection:
         claim = review_of(plane.namespace, "first", "n", first["metadata"]["uid"])
-        eventually(lambda: is_allowed(connection, claim) and guard.metric(LEDGER))
+        eventually(lambda: is_allowed(connection, claim) and metric(guard, LEDGER))
     eventually(lambda: is_held_back(plane, second))
     assert webhook_path(plane) == "/review"
 
@@ -306,7 +307,7 @@ def test_a_configuration_without_a_token_works_and_is_given_one(plane, release):
 def test_a_guard_that_can_read_nothing_still_keeps_its_own_binding_from_overcommitting(plane, tmp_path):
     plane.add_nodes([objects.node("n")])
     big = waiting(plane, "big", "2")
-    plane.control.stop_scheduler()
+    plane.control.stop("kube-scheduler")
     try:
         with Proxy(plane) as proxy:
             guard = plane.everynode(kubeconfig=proxy.kubeconfig(tmp_path / "kubeconfig"))
@@ -314,7 +315,7 @@ def test_a_guard_that_can_read_nothing_still_keeps_its_own_binding_from_overcomm
             eventually(lambda: plane.pods("app=logs", node="n"))
             proxy.fault = lambda call: Fault(500)
             proxy.cut_watches()
-            eventually(lambda: guard.metric("everynode_cache_current"), 0)
+            eventually(lambda: metric(guard, "everynode_cache_current"), 0)
             eventually(lambda: "has just gone to a daemon" in bind(plane, big, dry_run=True))
     finally:
         plane.control.start_scheduler()

@@ -7,6 +7,7 @@ from everynode.sandbox import settings
 from tests.live.controllers.guard.steps import REFUSALS, node_of
 from tests.support import objects
 from tests.support.plane import condition, eventually, stays
+from tests.support.processes import metric
 
 
 def add_agent(plane, guard, value="true", **spec):
@@ -19,7 +20,7 @@ def add_agent(plane, guard, value="true", **spec):
     agent["metadata"]["annotations"] = {"everynode.io/hold-until-ready": value}
     plane.create(agent)
     plane.add_nodes([objects.node("n")])
-    eventually(lambda: guard.metric("everynode_missing_daemons", daemonset="agent"), 1)
+    eventually(lambda: metric(guard, "everynode_missing_daemons", daemonset="agent"), 1)
     return namespace
 
 
@@ -40,8 +41,8 @@ def test_workloads_wait_for_the_daemon_but_what_it_may_need_does_not(plane, rele
 
     plane.annotate("Pod", agent["metadata"]["name"], {settings.IGNORE: None}, security)
     eventually(lambda: node_of(plane, "web"), "n")
-    assert guard.metric(REFUSALS, reason="not-ready")
-    assert guard.metric("everynode_guard_holds_expired_total") == 0
+    assert metric(guard, REFUSALS, reason="not-ready")
+    assert metric(guard, "everynode_guard_holds_expired_total") == 0
 
 
 def test_the_node_is_opened_when_the_daemon_fails_everywhere(plane, release):
@@ -50,7 +51,7 @@ def test_the_node_is_opened_when_the_daemon_fails_everywhere(plane, release):
         plane, guard, image=f"example.test/{settings.PULL_ERROR}", pod_annotations={settings.IGNORE: "true"}
     )
     plane.create(objects.pod("web", cpu="100m"))
-    eventually(lambda: guard.metric(REFUSALS, reason="not-ready"))
+    eventually(lambda: metric(guard, REFUSALS, reason="not-ready"))
 
     (agent,) = eventually(lambda: plane.pods("app=agent", security, node="n"))
     plane.annotate("Pod", agent["metadata"]["name"], {settings.IGNORE: None}, security)

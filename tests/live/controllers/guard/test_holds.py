@@ -15,6 +15,7 @@ from tests.live.controllers.guard.steps import (
 from tests.support import objects
 from tests.support.chart import NAME, install, only
 from tests.support.plane import condition, eventually, stays
+from tests.support.processes import metric
 
 PAUSED = "everynode.io/paused"
 
@@ -26,19 +27,19 @@ def test_a_daemon_whose_pods_are_refused_holds_workloads_back_for_max_hold_only(
     ).run()
     plane.add_nodes([objects.node("n")])
     plane.create(objects.daemonset("logs", cpu="500m", serviceAccountName="absent"))
-    eventually(lambda: guard.metric("everynode_missing_daemons", daemonset="logs"), 1)
+    eventually(lambda: metric(guard, "everynode_missing_daemons", daemonset="logs"), 1)
     plane.create(objects.pod("web", cpu="2"))
 
     eventually(lambda: node_of(plane, "web"), "n")
     assert "is held for DaemonSet" in plane.events("web", "FailedScheduling")[0]["message"]
     eventually(lambda: subjects(plane, "RoomHeld"), {("DaemonSet", "Normal"), ("Node", "Normal")})
     eventually(lambda: subjects(plane, "HoldExpired"), {("DaemonSet", "Warning"), ("Node", "Warning")})
-    assert guard.metric("everynode_guard_holds_expired_total", daemonset="logs") == 1
-    assert guard.metric("everynode_guard_waivers_total", reason="hold-expired") == 1
-    eventually(lambda: guard.metric("everynode_guard_delay_seconds_count"), 1)
-    assert guard.metric("everynode_guard_delay_seconds_sum") >= 2
-    eventually(lambda: guard.metric("everynode_missing_daemons", cause="room-taken"), 1)
-    eventually(lambda: guard.metric(STARVED, reason="hold-expired"), 1)
+    assert metric(guard, "everynode_guard_holds_expired_total", daemonset="logs") == 1
+    assert metric(guard, "everynode_guard_waivers_total", reason="hold-expired") == 1
+    eventually(lambda: metric(guard, "everynode_guard_delay_seconds_count"), 1)
+    assert metric(guard, "everynode_guard_delay_seconds_sum") >= 2
+    eventually(lambda: metric(guard, "everynode_missing_daemons", cause="room-taken"), 1)
+    eventually(lambda: metric(guard, STARVED, reason="hold-expired"), 1)
 
 
 def test_with_status_running_the_hold_ends_as_soon_as_the_refusal_is_known(plane, release):
@@ -56,7 +57,7 @@ def test_the_guard_and_its_successor_refuse_what_would_overcommit_a_node_after_i
     plane.create(objects.daemonset("logs", cpu="500m"))
     eventually(lambda: condition(plane.pods("app=logs")[0], "PodScheduled")["reason"], "Unschedulable")
     assumed = waiting(plane, "assumed", "2", "kube-system")
-    plane.control.stop_scheduler()
+    plane.control.stop("kube-scheduler")
     try:
         guard = release.run()
         plane.delete("Pod", "resident", grace=0)
@@ -93,7 +94,7 @@ def test_nodes_too_small_for_a_pod_and_the_daemon_are_not_launched_for_ever(plan
         plane.add_nodes([objects.node(name, labels={"karpenter.sh/nodepool": "small"})])
         fates.append(eventually(lambda name=name: fate(name)))
     assert fates == ["refused", "refused", "refused", "bound"]
-    assert guard.metric("everynode_guard_waivers_total", reason="launch-loop") == 1
+    assert metric(guard, "everynode_guard_waivers_total", reason="launch-loop") == 1
     eventually(lambda: subjects(plane, "NodeTooSmall"), {("Pod", "Warning"), ("Node", "Warning")})
 
 
@@ -108,7 +109,7 @@ def test_selectors_exemptions_and_fargate_limit_what_is_held(plane):
 
     assert not is_held_back(plane, web, "spared")
     assert not is_held_back(plane, web, "fargate")
-    eventually(lambda: guard.metric("everynode_missing_daemons"), 2)
+    eventually(lambda: metric(guard, "everynode_missing_daemons"), 2)
     own = only(release.manifests, "Deployment")["spec"]["template"]["metadata"]["labels"]
     for namespace, labels in (
         ("kube-system", None),
@@ -127,11 +128,11 @@ def test_a_pause_admits_everything_and_writes_nothing_until_it_is_lifted(plane, 
     eventually(lambda: is_held_back(plane, first))
 
     plane.annotate("Namespace", release.namespace, {PAUSED: "true"})
-    eventually(lambda: guard.metric("everynode_paused"), 1)
+    eventually(lambda: metric(guard, "everynode_paused"), 1)
     plane.forget_writes()
     assert bind(plane, first) == ""
-    eventually(lambda: guard.metric("everynode_guard_would_refuse_total"), 1)
-    eventually(lambda: guard.metric(STARVED, reason="paused"), 1)
+    eventually(lambda: metric(guard, "everynode_guard_would_refuse_total"), 1)
+    eventually(lambda: metric(guard, STARVED, reason="paused"), 1)
     stays(lambda: plane.writes(release.user), [])
 
     plane.annotate("Namespace", release.namespace, {PAUSED: None})
@@ -142,12 +143,12 @@ def test_a_dry_run_counts_what_it_would_refuse_and_changes_nothing(plane):
     release = install(plane, {"dryRun": True})
     guard = release.run()
     hold_room(plane)
-    eventually(lambda: guard.metric("everynode_missing_daemons"), 1)
+    eventually(lambda: metric(guard, "everynode_missing_daemons"), 1)
     plane.create(objects.pod("web", cpu="2"))
 
     eventually(lambda: node_of(plane, "web"), "n")
-    eventually(lambda: guard.metric("everynode_guard_would_refuse_total"), 1)
-    eventually(lambda: guard.metric("everynode_missing_daemon_node_seconds_total", daemonset="logs") > 0)
+    eventually(lambda: metric(guard, "everynode_guard_would_refuse_total"), 1)
+    eventually(lambda: metric(guard, "everynode_missing_daemon_node_seconds_total", daemonset="logs") > 0)
     assert '"would refuse"' in guard.logs()
     assert plane.writes(release.user, ignore=(), dry_runs=True) == []
     assert plane.find(CONFIGURATION, NAME) is None

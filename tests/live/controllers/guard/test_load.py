@@ -10,6 +10,7 @@ from everynode.sandbox.scenarios.room import open_under_backlog
 from tests.live.controllers.guard.steps import REFUSALS, REVIEW_TIMEOUT, STARVED
 from tests.support.chart import install
 from tests.support.plane import Plane, eventually
+from tests.support.processes import metric
 
 pytestmark = pytest.mark.load
 
@@ -28,8 +29,8 @@ def test_daemons_do_not_wait_behind_the_schedulers_queue(plane):
     guard = start_guard(plane)
     outcome = open_under_backlog(plane, nodes=40, backlog=3000)
     assert (outcome.starved_nodes, outcome.overcommitted_nodes, outcome.workloads_bound) == (0, 0, 120)
-    assert guard.metric("everynode_actions_total", component="guard", action="bind", result="done")
-    assert guard.metric("everynode_guard_holds_expired_total") == 0
+    assert metric(guard, "everynode_actions_total", component="guard", action="bind", result="done")
+    assert metric(guard, "everynode_guard_holds_expired_total") == 0
 
 
 def test_no_review_that_arrives_in_a_burst_gives_room_away(plane):
@@ -37,7 +38,7 @@ def test_no_review_that_arrives_in_a_burst_gives_room_away(plane):
     plane.control.start_scheduler(lifted=True)
     guard = start_guard(plane)
     outcome = open_under_backlog(plane, nodes=100, backlog=2000)
-    assert guard.metric(REFUSALS) >= 100
-    eventually(lambda: guard.metric(STARVED), outcome.starved_nodes)
-    assert guard.metric(STARVED, reason="unreviewed") == outcome.starved_nodes
-    assert outcome.overcommitted_nodes <= guard.metric("everynode_guard_unreviewed_bindings_total")
+    assert metric(guard, REFUSALS) >= 100
+    eventually(lambda: metric(guard, STARVED), outcome.starved_nodes)
+    assert metric(guard, STARVED, reason="unreviewed") == outcome.starved_nodes
+    assert outcome.overcommitted_nodes <= metric(guard, "everynode_guard_unreviewed_bindings_total")

@@ -17,16 +17,17 @@ from tests.live.controllers.guard.steps import (
 from tests.support import objects
 from tests.support.chart import install
 from tests.support.plane import eventually, is_ready
+from tests.support.processes import metric
 
 GPU = "example.test/gpu"
 
 
 def is_never_refused(plane, guard, pod):
     """Let the scheduler place the pod, and return True if the guard admitted its first binding."""
-    before = guard.metric(REFUSALS)
+    before = metric(guard, REFUSALS)
     name = plane.create(pod)["metadata"]["name"]
     eventually(lambda: node_of(plane, name))
-    return guard.metric(REFUSALS) == before
+    return metric(guard, REFUSALS) == before
 
 
 def test_pods_whose_local_volumes_are_bound_all_run(plane, release):
@@ -57,7 +58,7 @@ def test_pods_whose_local_volumes_are_bound_all_run(plane, release):
     plane.add_nodes(map(objects.node, nodes[6:]))
     eventually(lambda: sum(map(is_ready, plane.pods("app=db"))), 24)
     full = sum(len(plane.pods("app=db", node=node)) == 4 for node in nodes)
-    eventually(lambda: guard.metric(STARVED, reason="local-volume"), full)
+    eventually(lambda: metric(guard, STARVED, reason="local-volume"), full)
 
 
 def asking_for(resource, cpu):
@@ -67,7 +68,7 @@ def asking_for(resource, cpu):
 def test_a_resource_that_the_node_does_not_list_is_no_reason_to_refuse(plane, release):
     release.run()
     plane.add_nodes([objects.node("n")])
-    plane.control.stop_scheduler()
+    plane.control.stop("kube-scheduler")
     try:
         plane.create(objects.daemonset("logs", cpu="500m"))
         eventually(lambda: plane.pods("app=logs", node="n"))
@@ -105,7 +106,7 @@ def test_no_room_is_held_for_growth_that_a_stopped_rollout_will_not_bring(plane,
 
     plane.create(objects.pod("web", cpu="1900m"))
     eventually(lambda: node_of(plane, "web"))
-    assert guard.metric(WAIVERS, reason="not-held") == 1
+    assert metric(guard, WAIVERS, reason="not-held") == 1
 
 
 SHUNS_DB = {
@@ -127,7 +128,7 @@ def test_a_daemon_that_can_never_run_delays_nobody_however_often_it_is_changed(p
     plane.create(objects.pod("db", tenant, {"app": "db"}, nodeName="n"))
     for name, spec in CANNOT_RUN.items():
         plane.create(objects.daemonset(name, tenant, cpu="500m", **spec))
-    eventually(lambda: guard.metric("everynode_missing_daemons"), len(CANNOT_RUN))
+    eventually(lambda: metric(guard, "everynode_missing_daemons"), len(CANNOT_RUN))
 
     for turn in range(3):
         for name in CANNOT_RUN:
@@ -135,7 +136,7 @@ def test_a_daemon_that_can_never_run_delays_nobody_however_often_it_is_changed(p
             plane.patch("DaemonSet", name, change, tenant)
         assert is_never_refused(plane, guard, objects.pod("web", cpu="2"))
         plane.delete("Pod", "web", grace=0)
-    assert guard.metric(WAIVERS, reason="not-held") == 3
+    assert metric(guard, WAIVERS, reason="not-held") == 3
 
 
 def test_a_daemon_that_keeps_failing_delays_nobody(plane, release):
@@ -161,7 +162,7 @@ def test_only_a_trusted_namespaces_daemons_delay_other_pods(plane):
     hoarder = objects.daemonset("hoarder", tenant, cpu="1500m", schedulerName="nobody")
     hoarder["metadata"]["annotations"] = {"everynode.io/hold-until-ready": "true"}
     plane.create(hoarder)
-    eventually(lambda: guard.metric("everynode_missing_daemons"), 2)
+    eventually(lambda: metric(guard, "everynode_missing_daemons"), 2)
 
     assert is_never_refused(plane, guard, objects.pod("web", cpu="1500m"))
     assert is_held_back(plane, waiting(plane, "more", "1m"))

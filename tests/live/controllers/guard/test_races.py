@@ -11,6 +11,7 @@ from everynode.sandbox.scenarios.room import is_daemon, join, node_of, update
 from tests.live.controllers.guard.steps import NOBODY, bind, mark_unschedulable, two_replicas, waiting
 from tests.support import objects
 from tests.support.plane import condition, eventually, is_ready, settings
+from tests.support.processes import metric
 
 _FIRST_BACKOFF = 1.0
 
@@ -100,8 +101,8 @@ def test_the_guard_starves_no_node(plane, release):
     for scenario in SMALL:
         guarded(plane, scenario)
     # Each refusal is a binding that would have taken a daemon's room under stock.
-    assert guard.metric("everynode_guard_refusals_total", reason="held")
-    assert not guard.metric("everynode_guard_waivers_total", reason="error")
+    assert metric(guard, "everynode_guard_refusals_total", reason="held")
+    assert not metric(guard, "everynode_guard_waivers_total", reason="error")
     assert "cannot " not in guard.logs(), "the roles lack something"
 
 
@@ -119,8 +120,8 @@ def test_the_guard_starves_no_node_where_stock_does(plane, release, scenario):
 def test_nodes_join_unharmed_with_every_review_sent_to_the_follower(plane, release, scenario):
     leader, follower = two_replicas(release)
     guarded(plane, scenario)
-    forwarded = follower.metric("everynode_guard_forwards_total")
-    assert forwarded >= leader.metric("everynode_guard_reviews_total") > 0
+    forwarded = metric(follower, "everynode_guard_forwards_total")
+    assert forwarded >= metric(leader, "everynode_guard_reviews_total") > 0
 
 
 def pod_for_a_held_node(plane, name):
@@ -152,7 +153,7 @@ def test_no_node_is_starved_when_the_leader_of_two_is_lost_during_a_join(plane, 
         refusals = []
         assert joining(plane, nodes=20, backlog=100, gap=0.1, edit=interrupt) == 0
     assert "is held for DaemonSet" in refusals[0].result()
-    assert follower.metric("everynode_guard_refusals_total", reason="unverified")
+    assert metric(follower, "everynode_guard_refusals_total", reason="unverified")
 
 
 def test_daemons_that_outrank_workloads_preempt_none_on_joining_nodes(plane, release):
@@ -162,4 +163,4 @@ def test_daemons_that_outrank_workloads_preempt_none_on_joining_nodes(plane, rel
     # A pod that really lacks room still preempts.
     plane.create(objects.pod("urgent", cpu="1", priorityClassName="daemons-first"))
     eventually(lambda: node_of(plane.get("Pod", "urgent")))
-    assert guard.metric("everynode_guard_preemption_reviews_total", result="admitted")
+    assert metric(guard, "everynode_guard_preemption_reviews_total", result="admitted")

@@ -3,6 +3,7 @@
 from tests.live.controllers.guard.steps import hold_room, is_held_back, waiting
 from tests.support.chart import NAME, install
 from tests.support.plane import eventually, stays
+from tests.support.processes import metric
 from tests.support.proxy import Fault, Proxy
 
 SHORT_LEASE = ("--lease-duration", "4s", "--lease-renew-deadline", "3s", "--lease-retry", "300ms")
@@ -11,7 +12,7 @@ STALE = "everynode_cache_stale_seconds"
 
 
 def led_by(run):
-    return [name for name in ("guard", "status") if run.metric("everynode_leader", component=name)]
+    return [name for name in ("guard", "status") if metric(run, "everynode_leader", component=name)]
 
 
 def failing(plural):
@@ -40,8 +41,8 @@ def test_a_leader_whose_pod_watch_stays_broken_hands_the_guard_to_its_follower(p
         proxy.cut_watches()
         eventually(lambda: (led_by(first), led_by(second)), ([], ["guard", "status"]))
         eventually(lambda: is_held_back(plane, web))
-        assert first.metric(STALE, kind="Pod") >= 3
-        assert (first.metric(STALE, kind="Node"), second.metric(STALE)) == (0, 0)
+        assert metric(first, STALE, kind="Pod") >= 3
+        assert (metric(first, STALE, kind="Node"), metric(second, STALE)) == (0, 0)
 
         assert second.stop() == 0
         stays(lambda: led_by(first), [])
@@ -58,5 +59,5 @@ def test_a_second_release_in_the_same_namespace_reports_that_it_never_leads(plan
     (event,) = eventually(lambda: plane.events("everynode-guard", "DuplicateRelease", release.namespace))
     assert event["type"] == "Warning"
     assert f"'two-everynode', and also by '{NAME}' in namespace {release.namespace}" in event["message"]
-    assert [run.metric(DUPLICATES) for run in (first, replica, second)] == [0, 0, 1]
+    assert [metric(run, DUPLICATES) for run in (first, replica, second)] == [0, 0, 1]
     assert "another release runs the same component" in second.logs()

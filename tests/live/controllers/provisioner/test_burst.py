@@ -48,7 +48,7 @@ def with_stock_and_the_guard(plane):
         configuration["kind"], configuration["metadata"]["name"], {"webhooks": webhooks}, how="strategic"
     )
     yield
-    plane.control.stop_scheduler()
+    plane.control.stop("kube-scheduler")
     plane.run_stock()
 
 

@@ -32,6 +32,7 @@ from tests.live.controllers.provisioner.cloud import REGION, Cloud, overrides_of
 from tests.live.controllers.provisioner.steps import QUICK, WITHOUT_PROVISIONER, pool, running, said, scale
 from tests.support import objects
 from tests.support.plane import condition, eventually, stays
+from tests.support.processes import metric
 from tests.support.views import cluster_of, put, record, stored
 from tests.unit.controllers.provisioner.ec2_objects import DISCOVERY, REFERENCE, node_class, pool_with_class
 
@@ -485,7 +486,7 @@ def test_the_provisioner_launches_matches_sweeps_and_terminates(cloud, bare):
         return only["status"]["providerID"]
 
     eventually(instances, set())
-    eventually(lambda: run.metric("everynode_provisioner_leaks_total"), 1)
+    eventually(lambda: metric(run, "everynode_provisioner_leaks_total"), 1)
 
     bare.create(pool(template={"metadata": {"labels": {"team": "a"}}}))
     bare.create(objects.deployment("web", cpu="1", nodeSelector={"team": "a"}))

@@ -20,6 +20,7 @@ from tests.live.controllers.provisioner.steps import (
 )
 from tests.support import objects
 from tests.support.plane import condition, eventually, is_ready, stays
+from tests.support.processes import metric
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +47,7 @@ def unschedulable(plane, count):
 
 
 def solves(run):
-    return run.metric("everynode_provisioner_solve_seconds_count")
+    return metric(run, "everynode_provisioner_solve_seconds_count")
 
 
 def workloads_served(claims):
@@ -99,7 +100,7 @@ def test_a_consolidation_survives_a_restart_and_an_edit_of_the_pool_then_replace
 
         second = provisioner(plane)
         stage = {"pool": "general", "reason": "Underutilized", "stage": "started"}
-        eventually(lambda: second.metric("everynode_provisioner_disruptions", **stage), 1)
+        eventually(lambda: metric(second, "everynode_provisioner_disruptions", **stage), 1)
         eventually(lambda: "disrupted" in str(plane.get("Node", pod["spec"]["nodeName"])["spec"]))
         assert names(running(plane, "web", 1)) == names([pod])
         simulate(plane, "boot-delay", "0")
@@ -111,7 +112,7 @@ def test_a_consolidation_survives_a_restart_and_an_edit_of_the_pool_then_replace
         running(plane, "web", 1)
         assert [types([each]) for each in ever(claims)] == [["large"], ["medium"], ["medium"]]
     for reason in ("Underutilized", "Drifted"):
-        assert second.metric("everynode_provisioner_removals_total", reason=reason) == 1
+        assert metric(second, "everynode_provisioner_removals_total", reason=reason) == 1
 
 
 def test_errors_are_shown_and_retried_and_a_shortage_moves_on_to_the_next_type(plane):
@@ -126,7 +127,7 @@ def test_errors_are_shown_and_retried_and_a_shortage_moves_on_to_the_next_type(p
     assert names(plane.list("NodeClaim")) == [claim]
     [node] = plane.list("Node")
     assert (types([node]), node["metadata"]["labels"]["example.test/size"]) == (["large"], "8")
-    eventually(lambda: run.metric("everynode_provisioner_shortages_total"), 2)
+    eventually(lambda: metric(run, "everynode_provisioner_shortages_total"), 2)
 
     simulate(plane, "no-capacity", "*")
     plane.create(objects.deployment("big", cpu="20"))
@@ -142,11 +143,11 @@ def test_claims_that_never_register_are_given_up_and_capped_across_a_restart(pla
         plane.create(objects.deployment("web", cpu="1"))
         assert "3 launches" in said(plane, "LaunchesCapped", namespace=plane.namespace)
         eventually(claims.current, [])
-        eventually(lambda: first.metric("everynode_provisioner_removals_total", reason="TimedOut"), 3)
+        eventually(lambda: metric(first, "everynode_provisioner_removals_total", reason="TimedOut"), 3)
         first.kill()
 
         second = provisioner(plane)
-        eventually(lambda: second.metric("everynode_provisioner_stuck_pods", reason="capped"), 1)
+        eventually(lambda: metric(second, "everynode_provisioner_stuck_pods", reason="capped"), 1)
         assert len(ever(claims)) == 3
 
         simulate(plane, "boot-delay", "0")
@@ -164,12 +165,12 @@ def test_a_dry_run_and_a_pause_hold_back_claims_and_the_launcher(plane):
     run = provisioner(plane, "--namespace", plane.namespace)
     eventually(lambda: condition(plane.list("NodeClaim")[0], "Launched")["status"], "False")
     plane.annotate("Namespace", plane.namespace, {"everynode.io/paused": "true"})
-    eventually(lambda: run.metric("everynode_paused"), 1)
+    eventually(lambda: metric(run, "everynode_paused"), 1)
     simulate(plane, "error", None)
     eventually(lambda: "would launch" in dry.logs())
 
     def launches():
-        return [each.metric("everynode_provisioner_launches_total") for each in (dry, run)]
+        return [metric(each, "everynode_provisioner_launches_total") for each in (dry, run)]
 
     stays(launches, [0, 0], seconds=2.5)
     plane.annotate("Namespace", plane.namespace, {"everynode.io/paused": None})
@@ -180,13 +181,13 @@ def test_a_dry_run_and_a_pause_hold_back_claims_and_the_launcher(plane):
 def test_only_the_leader_launches_and_its_successor_cleans_up(plane):
     flags = ("--namespace", plane.namespace, "--lease-retry", "500ms")
     leader = provisioner(plane, *flags, leader_elect=True)
-    eventually(lambda: leader.metric("everynode_leader"), 1)
+    eventually(lambda: metric(leader, "everynode_leader"), 1)
     follower = provisioner(plane, *flags, leader_elect=True)
     plane.create(pool())
     plane.create(objects.deployment("web", replicas=2, host_port=80))
     running(plane, "web", 2)
-    assert [each.metric("everynode_provisioner_launches_total") for each in (leader, follower)] == [2, 0]
-    assert follower.metric("everynode_queue_depth", component="provisioner") == 0
+    assert [metric(each, "everynode_provisioner_launches_total") for each in (leader, follower)] == [2, 0]
+    assert metric(follower, "everynode_queue_depth", component="provisioner") == 0
 
     leader.stop()
     plane.delete("Node", names(plane.list("Node"))[0])

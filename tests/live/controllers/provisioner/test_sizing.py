@@ -17,6 +17,7 @@ from tests.live.controllers.provisioner.steps import (
 )
 from tests.support import objects
 from tests.support.plane import condition, eventually, is_ready, stays
+from tests.support.processes import metric
 
 LATE = {"example.test/ready": "true"}
 DO_NOT_DISRUPT = "karpenter.sh/do-not-disrupt"
@@ -77,12 +78,14 @@ def test_a_claim_is_followed_from_launch_to_removal(plane, claims):
     eventually(lambda: plane.status("NodePool", "general")["resources"]["cpu"], "4")
     assert "spec.template.spec.novel" in said(plane, "FieldsNotHonoured", "general")
     eventually(
-        lambda: plane.provisioner.metric("everynode_provisioner_claims", pool="general", stage="initialized"),
+        lambda: metric(
+            plane.provisioner, "everynode_provisioner_claims", pool="general", stage="initialized"
+        ),
         1,
     )
 
     empty_out(plane, "web")
-    eventually(lambda: plane.provisioner.metric("everynode_provisioner_removals_total", reason="Empty"))
+    eventually(lambda: metric(plane.provisioner, "everynode_provisioner_removals_total", reason="Empty"))
     eventually(lambda: plane.status("NodePool", "general")["resources"], {"nodes": "0"})
 
 
@@ -162,7 +165,7 @@ def test_nothing_is_launched_for_a_port_that_a_daemon_takes(plane, claims):
     plane.create(objects.deployment("web", host_port=9100))
     message = said(plane, "NotProvisioned", namespace=plane.namespace)
     assert "9100" in message and "exporter" in message
-    eventually(lambda: plane.provisioner.metric("everynode_provisioner_stuck_pods", reason="unplaceable"), 1)
+    eventually(lambda: metric(plane.provisioner, "everynode_provisioner_stuck_pods", reason="unplaceable"), 1)
     stays(lambda: ever(claims), [])
 
 

@@ -19,6 +19,7 @@ from tests.live.controllers.repair.starving import (
 )
 from tests.support import chart, objects
 from tests.support.plane import eventually, is_ready, settings, stays
+from tests.support.processes import metric
 
 WAIT = ("--components", "repair", *AT_ONCE)
 EVICT = (*WAIT, "--repair", "evict")
@@ -62,8 +63,8 @@ def test_under_the_charts_roles_the_least_is_moved_and_the_daemon_gets_the_room(
             )
     assert '"message": "RepairEvicted"' in run.logs()
     assert "--trusted-namespace" in run.logs(), "an install that evicts for any namespace is warned"
-    eventually(lambda: run.metric("everynode_repair_evictions_total"), 1)
-    eventually(lambda: run.metric("everynode_repairs_total", outcome="repaired"), 1)
+    eventually(lambda: metric(run, "everynode_repair_evictions_total"), 1)
+    eventually(lambda: metric(run, "everynode_repairs_total", outcome="repaired"), 1)
     assert not [write for write in plane.writes(release.user) if write.code == 403]
 
 
@@ -140,13 +141,13 @@ def test_budgets_hold_and_the_repair_follows_when_one_opens(plane):
     )
     run = plane.everynode(*EVICT)
     assert "disruption budget" in eventually(lambda: messages(plane, "RepairBlocked", "DaemonSet"))[0]
-    eventually(lambda: run.metric("everynode_repair_nodes", state="blocked"), 1)
+    eventually(lambda: metric(run, "everynode_repair_nodes", state="blocked"), 1)
     assert {write.resource for write in plane.writes()} == {"events"}
 
     plane.patch("PodDisruptionBudget", "all", {"spec": {"minAvailable": 3}})
     eventually(lambda: (has_daemon(plane), state(plane)), (True, OPEN))
     assert evicted(plane) == ["small"]
-    eventually(lambda: run.metric("everynode_repair_nodes", state="blocked"), 0)
+    eventually(lambda: metric(run, "everynode_repair_nodes", state="blocked"), 0)
 
 
 def test_an_operators_cordon_is_never_lifted(plane):

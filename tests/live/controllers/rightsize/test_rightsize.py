@@ -10,6 +10,7 @@ from tests.support.autoscalers.scenarios import node_too_small
 from tests.support.autoscalers.stand_in import stand_in
 from tests.support.autoscalers.trial import RIGHTSIZE_ONLY, trial
 from tests.support.plane import eventually
+from tests.support.processes import metric
 
 
 def annotations(item):
@@ -39,12 +40,12 @@ def test_a_dry_run_and_a_pause_swap_nothing_and_cleanup_removes_the_marks(stock)
     stock.annotate("Namespace", stock.namespace, {"everynode.io/paused": "true"})
     run = stock.everynode(*flags)
     # One patch would start the pool's log of launches, and the other would add the swap to it.
-    eventually(lambda: run.metric("everynode_actions_total", kind="NodePool", result="skipped") >= 2)
+    eventually(lambda: metric(run, "everynode_actions_total", kind="NodePool", result="skipped") >= 2)
     assert not stock.writes()
 
     stock.annotate("Namespace", stock.namespace, {"everynode.io/paused": None})
-    eventually(lambda: run.metric("everynode_rightsize_claims_total", action="swapped"), 1)
-    eventually(lambda: run.metric("everynode_rightsize_marked_claims"), 1)
+    eventually(lambda: metric(run, "everynode_rightsize_claims_total", action="swapped"), 1)
+    eventually(lambda: metric(run, "everynode_rightsize_marked_claims"), 1)
     (cure,) = eventually(lambda: stock.events("logs", "DaemonMiscounted"))
     assert "write requests that add up to cpu 1" in cure["message"]
 

@@ -15,6 +15,7 @@ from tests.live.controllers.rollout.agent import GOOD, NEW, Agent, image_of, nex
 from tests.support import chart, objects
 from tests.support.argocd import health_of
 from tests.support.plane import Refused, condition, eventually, is_ready, stays
+from tests.support.processes import metric, metrics
 
 STOCK_CONTROLLER = f"system:serviceaccount:{policy.CONTROLLER_NAMESPACE}:{policy.CONTROLLER_ACCOUNT}"
 
@@ -151,7 +152,7 @@ def test_a_late_crash_halts_through_an_outage_and_a_rollback_waits_for_no_soak(p
     evidence = agent.halts("PodRestarted")
     assert "on node n5 has restarted: OOMKilled, exit code 137" in evidence
     assert evidence in eventually(lambda: plane.events("agent", ROLLOUT_HALTED))[0]["message"]
-    assert run.metric("everynode_rollout_halted", daemonset="agent", reason="PodRestarted") == 1
+    assert metric(run, "everynode_rollout_halted", daemonset="agent", reason="PodRestarted") == 1
 
     # The evidence goes, and the soak is shortened, so only the stored halt can hold the release now.
     run.kill()
@@ -162,7 +163,7 @@ def test_a_late_crash_halts_through_an_outage_and_a_rollback_waits_for_no_soak(p
         agent.runs(NEW, canaries)
         eventually(lambda: any(write.code == 403 for write in plane.writes(STOCK_CONTROLLER)))
     again = start(release)
-    eventually(lambda: again.metric("everynode_rollout_halted"), 1)
+    eventually(lambda: metric(again, "everynode_rollout_halted"), 1)
     stays(lambda: agent.nodes_with(NEW) <= canaries, seconds=0.5)
 
     plane.annotate("DaemonSet", "agent", {SOAK: "1h"})
@@ -186,7 +187,7 @@ def test_dead_and_vanished_nodes_are_no_evidence_but_a_canary_that_dies_is(plane
     eventually(lambda: "joiner" in agent.nodes_with(NEW if is_stock(release) else GOOD))
     if is_stock(release):
         eventually(lambda: "1 new node(s) got this revision" in agent.condition(RECONCILING)["message"])
-        assert run.metric("everynode_rollout_new_nodes") == 1
+        assert metric(run, "everynode_rollout_new_nodes") == 1
     assert not agent.condition(ROLLOUT_HALTED)
 
     plane.annotate("Node", "n2", {settings.DEAD: "true"})
@@ -320,13 +321,13 @@ def test_a_policy_that_is_not_enforced_is_reported(plane, run):
         plane.patch("DaemonSet", "agent", {"spec": {"revisionHistoryLimit": 5}})
         assert "does not enforce" in eventually(lambda: agent.condition(ROLLOUT_NOT_ENFORCED))["message"]
         eventually(lambda: plane.events("agent", ROLLOUT_NOT_ENFORCED))
-        assert 'everynode_rollout_enforced{daemonset="agent"' in run.metrics()
-        assert run.metric("everynode_rollout_enforced") == 0
+        assert 'everynode_rollout_enforced{daemonset="agent"' in metrics(run)
+        assert metric(run, "everynode_rollout_enforced") == 0
     finally:
         plane.patch(*binding, {"spec": {"validationActions": ["Deny"]}})
         eventually(lambda: policy_denies(plane, agent.pods()[0]))
     plane.patch("DaemonSet", "agent", {"spec": {"revisionHistoryLimit": 6}})
-    eventually(lambda: run.metric("everynode_rollout_enforced"), 1)
+    eventually(lambda: metric(run, "everynode_rollout_enforced"), 1)
 
 
 @beside_stock

@@ -157,7 +157,7 @@ def play(plane, extender, seed, nodes, pods):
         chosen = place(plane, view, manifest, bool(allowed))
         assert chosen in (allowed or {None}), manifest
         placed[bool(chosen)] += 1
-    plane.control.stop_scheduler()
+    plane.control.stop("kube-scheduler")
     assert min(placed[True], placed[False]) >= pods // 20, f"this cluster proves little: {placed}"
     assert len(reasons) >= 12, f"this cluster proves little: {reasons}"
 
@@ -210,7 +210,7 @@ def test_we_score_as_stock_does(plane, seed):
             put(view, pod)
         else:
             plane.delete("Pod", *address(pod), grace=0)
-    plane.control.stop_scheduler()
+    plane.control.stop("kube-scheduler")
     assert compared >= 10, "this cluster proves little"
 
 
@@ -255,5 +255,5 @@ def test_we_take_the_victims_that_stock_takes(plane, extender, seed):
             ours = {name: ours.get(name) for name in stock}
         assert ours == stock, manifest
         compared += len(stock)
-    plane.control.stop_scheduler()
+    plane.control.stop("kube-scheduler")
     assert compared >= 15, "this cluster proves little"

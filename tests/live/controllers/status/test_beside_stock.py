@@ -34,6 +34,7 @@ from tests.live.controllers.deployment.stage import (
 from tests.support.argocd import health_of
 from tests.support.objects import daemonset, node, rolling
 from tests.support.plane import eventually, stays
+from tests.support.processes import metric
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def module_plane(start_plane):
 def eager_status(plane):
     process = plane.everynode("--components", "status", "--missing-after", "2s")
     yield
-    assert process.metric("everynode_plan_errors_total") == 0
+    assert metric(process, "everynode_plan_errors_total") == 0
 
 
 def conditions(plane):
@@ -116,7 +117,7 @@ class TestVerdicts:
             web.rests(UNDER_WAY, {V1: 0, BAD: 1, V2: 0})
             stays(lambda: web.verdict["reason"], "FoundNewReplicaSet", seconds=3)
         assert [write.code for write in plane.writes() if write.resource != "events"].count(200) == 1
-        assert process.metric("everynode_plan_errors_total") == 0
+        assert metric(process, "everynode_plan_errors_total") == 0
 
 
 @pytest.mark.usefixtures("eager_status")
