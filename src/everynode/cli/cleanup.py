@@ -12,7 +12,7 @@ from everynode.controllers.cleanup import CLEANUP_KINDS, OPTIONAL_CLEANUP_KINDS,
 from everynode.controllers.rollout import cleanup as rollouts
 from everynode.errors import CannotRun
 from everynode.kube.client import ApiError, Client, connect
-from everynode.kube.informer import load
+from everynode.kube.informer import load, unreadable_kinds
 from everynode.reconcile.actions import Patch, Result
 from everynode.report.terminal import Terminal
 from everynode.runtime.writes import request_for, result_of
@@ -23,29 +23,39 @@ _PASSES = 5
 
 def command(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the changes, and make none.")] = False,
+    keep_rollouts: Annotated[
+        bool, typer.Option("--keep-rollouts", help="Leave staged rollouts as they are.")
+    ] = False,
     kubeconfig: Kubeconfig = None,
     context: KubeContext = None,
 ) -> None:
     """Remove everynode's conditions from DaemonSets, its cordons from nodes, and rightsize's marks.
 
     Run it once everynode has stopped. A cordon that someone else set is left in place. Staged rollouts go
-    back to the stock controller, which finishes them without waves, even if they were halted.
+    back to the stock controller, which finishes them without waves, even if they were halted. Unless you are
+    uninstalling, pass --keep-rollouts.
 
     \b
     Examples:
       everynode cleanup --dry-run
+      everynode cleanup --keep-rollouts
       everynode cleanup --context production
     """
-    asyncio.run(_clean(kubeconfig, context, dry_run))
+    asyncio.run(_clean(kubeconfig, context, dry_run, keep_rollouts))
 
 
-async def _clean(kubeconfig: Path | None, context: str | None, dry_run: bool) -> None:
+async def _clean(kubeconfig: Path | None, context: str | None, dry_run: bool, keep_rollouts: bool) -> None:
     """Remove the conditions and cordons, and raise `CannotRun` if any remain."""
     terminal = Terminal()
     async with connect(kubeconfig, context) as client:
-        patches = await _plan_patches(client)
-        if not await _release_daemonsets(client, terminal, dry_run) and not patches:
-            terminal.line("Nothing to clean up.")
+        cluster = await _read_cluster(client)
+        unreadable = unreadable_kinds(cluster)
+        for kind, why in unreadable.items():
+            terminal.line(f"{kind.name}s could not be listed, so any marks of rightsize stay on them: {why}")
+        patches = plan_cleanup(cluster, keep_rollouts)
+        released = not keep_rollouts and await _release_daemonsets(client, terminal, dry_run)
+        if not (patches or released):
+            terminal.line("Nothing else to clean up." if unreadable else "Nothing to clean up.")
         if dry_run:
             for patch in patches:
                 terminal.line(f"{_subject(patch)}: {patch.why} (dry run)")
@@ -56,7 +66,8 @@ async def _clean(kubeconfig: Path | None, context: str | None, dry_run: bool) ->
                 break
             await _apply(client, patches, terminal, refusals)
             # List again, because a patch fails if its object has changed since it was read.
-            patches = [patch for patch in await _plan_patches(client) if _subject(patch) not in refusals]
+            planned = plan_cleanup(await _read_cluster(client), keep_rollouts)
+            patches = [patch for patch in planned if _subject(patch) not in refusals]
     if refusals:
         raise CannotRun(f"{len(refusals)} object(s) could not be cleaned: {next(iter(refusals.values()))}")
     if patches:
@@ -85,10 +96,10 @@ async def _release_daemonsets(client: Client, terminal: Terminal, dry_run: bool)
     return bool(config_maps)
 
 
-async def _plan_patches(client: Client) -> list[Patch]:
+async def _read_cluster(client: Client) -> Store:
     cluster = Store()
     await load(client, cluster, CLEANUP_KINDS, OPTIONAL_CLEANUP_KINDS)
-    return plan_cleanup(cluster)
+    return cluster
 
 
 async def _apply(client: Client, patches: list[Patch], terminal: Terminal, refusals: dict[str, str]) -> None:

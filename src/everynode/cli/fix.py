@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,7 +21,8 @@ from everynode.controllers.repair.fix import FixRun
 from everynode.diagnosis.core.findings import Subject
 from everynode.diagnosis.core.targets import checked_namespace, find_target, parse_target
 from everynode.errors import CannotRun
-from everynode.kube.client import connect
+from everynode.kube.client import Client
+from everynode.kube.credentials import Credentials, load_credentials
 from everynode.kube.informer import load
 from everynode.kube.server_version import server_version_warnings
 from everynode.model.daemonsets import DAEMONSET
@@ -94,27 +94,41 @@ def command(
     )
     # Failed writes are reported with the result, so their log records must not reach the terminal too.
     logging.getLogger("everynode").addHandler(logging.NullHandler())
+    policy = replace(policy_from(settings), fix_id=secrets.token_hex(4), allow_growth=allow_growth)
+    with asyncio.Runner() as runner:
+        # The kubeconfig is read once, because its current context can change while the user reads the plan.
+        credentials = runner.run(load_credentials(kubeconfig, context))
+        raise typer.Exit(_show_and_repair(runner, credentials, targets, policy, dry_run, yes))
+
+
+def _show_and_repair(
+    runner: asyncio.Runner,
+    credentials: Credentials,
+    targets: Sequence[Subject],
+    policy: Policy,
+    dry_run: bool,
+    yes: bool,
+) -> int:
+    """Print the plan, ask for consent, repair the nodes, and return the exit status."""
     terminal = Terminal()
-    reservations, keys = asyncio.run(_read_cluster(targets, terminal, kubeconfig, context))
-    policy = replace(
-        policy_from(settings), fix_id=secrets.token_hex(4), allow_growth=allow_growth, only_daemonsets=keys
-    )
+    reservations, keys = runner.run(_read_cluster(credentials, targets, terminal))
+    policy = replace(policy, only_daemonsets=keys)
     preview = preview_fix(reservations, _SCOPE, policy, time.time())
     del reservations  # The repair keeps a cache of its own.
     _print_preview(terminal, preview, keys)
     if dry_run or not preview.fixes:
-        raise typer.Exit(1 if preview.blocked else 0)
+        return 1 if preview.blocked else 0
     if not yes and not _confirmed():
         terminal.line("Nothing was changed.")
-        raise typer.Exit(1)
+        return 1
 
     victims = {pod.uid for fix in preview.fixes for pod in fix.plan.victims}
     terminal.line()
-    run = asyncio.run(_repair(replace(policy, only_victims=victims), preview, terminal, kubeconfig, context))
+    run = runner.run(_repair(credentials, replace(policy, only_victims=victims), preview, terminal))
     _print_failures(terminal, "Not repaired", run.failed)
     terminal.line()
     terminal.line(f"Repaired {_count(len(run.repaired), 'node')}.")
-    raise typer.Exit(128 + run.stopped_by if run.stopped_by else 1 if run.failed else 0)
+    return 128 + run.stopped_by if run.stopped_by else 1 if run.failed else 0
 
 
 def _daemonset_named(text: str, namespace: str) -> Subject:
@@ -125,24 +139,24 @@ def _daemonset_named(text: str, namespace: str) -> Subject:
 
 
 async def _read_cluster(
-    targets: Sequence[Subject], terminal: Terminal, kubeconfig: Path | None, context: str | None
+    credentials: Credentials, targets: Sequence[Subject], terminal: Terminal
 ) -> tuple[ReservationCache, list[Key]]:
     """List the cluster, and return it with the keys of the DaemonSets that the user named."""
     cluster = Store()
-    async with connect(kubeconfig, context) as client:
+    async with Client(credentials) as client:
         await load(client, cluster, REPAIR_KINDS, OPTIONAL_ROOM_KINDS)
         for warning in await server_version_warnings(client):
             terminal.line(warning)
-        preferred = client.credentials.namespace or "default"
+    preferred = credentials.namespace or "default"
     known = [Subject(DAEMONSET.name, each.namespace, each.name) for each in cluster.daemonsets.values()]
     keys = dict.fromkeys(find_target(target, known, preferred).key for target in targets)
     return ReservationCache(cluster), list(keys)
 
 
 async def _repair(
-    policy: Policy, preview: FixPreview, terminal: Terminal, kubeconfig: Path | None, context: str | None
+    credentials: Credentials, policy: Policy, preview: FixPreview, terminal: Terminal
 ) -> FixRun:
-    async with connect(kubeconfig, context) as client:
+    async with Client(credentials) as client:
         run = FixRun(client, _SCOPE, policy, preview, terminal.line)
         await run.run()
     return run

@@ -3,6 +3,7 @@
 import typer
 
 from everynode.cli.options import Kubeconfig, KubeContext, OwnNamespace
+from everynode.errors import CannotRun
 
 
 def command(
@@ -11,7 +12,8 @@ def command(
     """Show what is installed, whether reviews reach the guard, any pause, and the cordoned nodes.
 
     It only reads. The exit status is 0 if everynode is running, even if it is paused. It is 1 if everynode is
-    not found, a component has no leader or reviews do not arrive, and 2 if the command could not run.
+    not found, a component has no leader or reviews do not arrive. It is 2 if the command could not run, or
+    may not list Leases.
 
     \b
     Examples:
@@ -26,7 +28,7 @@ def command(
 
     status = live.run(live_installations.read_status(checked_namespace(namespace), kubeconfig, context))
     terminal = report_terminal()
-    if not status.installations:
+    if not status.installations and status.leases_known:
         terminal.paragraph(
             "everynode is not installed: no Deployment or Lease of it was found.", style="bold"
         )
@@ -37,4 +39,6 @@ def command(
     if status.cordoned is not None:
         print_cordoned(terminal, status.cordoned)
     print_list(terminal, "Notes", status.notes)
+    if not status.leases_known:
+        raise CannotRun("cannot tell whether everynode is running, because Leases could not be listed")
     raise typer.Exit(0 if status.installations and all(each.works for each in status.installations) else 1)

@@ -21,7 +21,7 @@ CLEANUP_KINDS = (NODE, DAEMONSET)
 OPTIONAL_CLEANUP_KINDS = (NODE_POOL, NODE_CLAIM)
 
 
-def plan_cleanup(cluster: Store) -> list[Patch]:
+def plan_cleanup(cluster: Store, keep_rollouts: bool = False) -> list[Patch]:
     """Return the patches. Deployments need none, because we write only the stock conditions on them."""
     patches = []
     for _, node in sorted(cluster.nodes.items()):
@@ -37,6 +37,6 @@ def plan_cleanup(cluster: Store) -> list[Patch]:
         if ours:
             changes = condition_changes(daemonset, dict.fromkeys(ours))
             patches.append(status_patch(DAEMONSET, daemonset, {}, changes, f"remove {', '.join(ours)}"))
-        if patch := opt_out_patch(daemonset):
+        if not keep_rollouts and (patch := opt_out_patch(daemonset)):
             patches.append(patch)
     return patches + cleanup_patches(cluster)

@@ -42,6 +42,7 @@ class ClusterStatus(NamedTuple):
     cordoned: list[CordonedNode] | None
     """None if nodes could not be read."""
     notes: list[str]
+    leases_known: bool
 
 
 class PauseResult(NamedTuple):
@@ -66,7 +67,8 @@ async def read_status(namespace: str, kubeconfig: Path | None, context: str | No
         cluster = await _read_installations(client, namespace, NODE)
     notes = [f"No {kind.plural} could be read: {why}" for kind, why in cluster.unavailable.items()]
     cordoned = None if NODE in cluster.unavailable else cordoned_nodes(cluster)
-    return ClusterStatus(find_installations(cluster, time.time(), namespace), cordoned, notes)
+    installations = find_installations(cluster, time.time(), namespace)
+    return ClusterStatus(installations, cordoned, notes, ANY_LEASE not in cluster.unavailable)
 
 
 async def set_paused(

@@ -147,8 +147,7 @@ class Reflector:
             # A custom resource whose conversion webhook is down answers 500 for as long as that lasts.
             if not self._optional or error.code == 401 or self._server_may_be_starting(error):
                 raise
-            absent = f"the server has no {self.kind.plural}"
-            self._cluster.unavailable[self.kind] = absent if error.code == 404 else error.message
+            self._cluster.unavailable[self.kind] = _absent(self.kind) if error.code == 404 else error.message
             self._version = ""
             self._mark_recovered()
             if error.code in (403, 404):
@@ -431,6 +430,15 @@ async def load(
 ) -> None:
     """List each kind once, without watching. The arguments are those of `Informers`."""
     await Informers(client, cluster, kinds, optional, namespace=namespace, report=report).list_once()
+
+
+def unreadable_kinds(cluster: Store) -> dict[Kind[Any], str]:
+    """Return why each optional kind could not be listed, except for those that the server lacks."""
+    return {kind: why for kind, why in cluster.unavailable.items() if why != _absent(kind)}
+
+
+def _absent(kind: Kind[Any]) -> str:
+    return f"the server has no {kind.plural}"
 
 
 async def list_from_server_cache(client: Client, kind: Kind[R]) -> list[R]:

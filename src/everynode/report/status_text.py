@@ -14,9 +14,8 @@ def print_installation(terminal: Terminal, installation: Installation) -> None:
     """Print what is installed in a namespace, who leads, whether reviews arrive, and any pause."""
     terminal.line((f"everynode in namespace {installation.namespace}", "bold"))
     _print_field(terminal, "Installed", list(_deployments(installation)))
-    _print_field(
-        terminal, "Leaders", list(_leaders(installation.components)) or ["No replica holds a Lease."]
-    )
+    no_leaders = "No replica holds a Lease." if installation.leases_known else "Not known."
+    _print_field(terminal, "Leaders", list(_leaders(installation.components)) or [no_leaders])
     _print_field(
         terminal, "Reviews", [*map(_reviews, installation.reviews)] or ["No guard webhook was found."]
     )

@@ -3,6 +3,7 @@
 from tests.support import objects
 from tests.support.plane import eventually
 from tests.support.processes import freeze, metric, thaw
+from tests.support.proxy import Fault, Proxy
 
 
 def run(plane, *arguments):
@@ -12,6 +13,22 @@ def run(plane, *arguments):
 
 def is_annotated(plane, namespace):
     return "everynode.io/paused" in plane.get("Namespace", namespace)["metadata"].get("annotations", {})
+
+
+def test_status_reports_no_outage_to_a_user_who_may_not_list_leases(bare, tmp_path):
+    container = objects.container("everynode", args=["run", "--components=status"])
+    deployment = objects.deployment("everynode", containers=[container])
+    deployment["metadata"]["labels"] = {"app.kubernetes.io/name": "everynode"}
+    bare.create(deployment)
+    status, text = run(bare, "status", "-n", bare.namespace)
+    assert (status, "NOBODY leads status" in text) == (1, True)
+
+    with Proxy(bare) as proxy:
+        proxy.fault = lambda call: Fault(403) if call.path.endswith("/leases") else None
+        kubeconfig = proxy.kubeconfig(tmp_path / "kubeconfig")
+        status, text = run(bare, "status", "-n", bare.namespace, "--kubeconfig", kubeconfig)
+    assert (status, "Leaders Not known." in text, "NOBODY" in text) == (2, True, False)
+    assert text.endswith("because Leases could not be listed")
 
 
 def test_a_pause_is_confirmed_only_by_a_leader_that_has_paused(bare):

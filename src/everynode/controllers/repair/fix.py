@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from everynode.cache.store import Store
 from everynode.controllers.repair.core.capacity_requests import withdraw
@@ -26,7 +27,7 @@ from everynode.controllers.repair.core.policy import Policy
 from everynode.errors import CannotRun
 from everynode.kube.client import ApiError, Client, RequestFailed
 from everynode.kube.informer import Informers
-from everynode.kube.tasks import run_until_first
+from everynode.kube.tasks import run_together, run_until_first
 from everynode.model.node_removal import is_being_removed
 from everynode.model.nodes import NODE
 from everynode.model.rightsize import capacity_request_of
@@ -39,6 +40,9 @@ from everynode.runtime.writes import request_for
 
 _POLL = 0.2
 _UNCORDON_ATTEMPTS = 8
+_UNCORDON_REQUEST_TIMEOUT = 10.0
+_UNCORDON_SECONDS = 30.0
+"""No attempt to uncordon a node begins later than this after the first."""
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -67,6 +71,7 @@ class FixRun:
         self._next_plan_at: dict[str, float] = {}
         self._last_warning: dict[str, str] = {}
         self._maybe_cordoned: set[str] = set()
+        """The nodes that may still have this run's cordon or capacity request."""
         self._last_progress = time.monotonic()
 
     async def run(self) -> None:
@@ -108,6 +113,8 @@ class FixRun:
         if is_fixed(self._reservations, fix) and not (under_repair and name in self._maybe_cordoned):
             del self._pending[name]
             self.repaired.append(name)
+            if not ((node := self._cluster.nodes.get(name)) and capacity_request_of(node)):
+                self._maybe_cordoned.discard(name)
             self._last_progress = time.monotonic()
             self._say(f"Repaired {name} ({len(self.repaired)} of {self._total})")
         elif daemonset := stalled_update(self._reservations, fix, self.failed):
@@ -157,19 +164,22 @@ class FixRun:
     async def _lift_cordons(self, names: Sequence[str]) -> None:
         """Lift this run's cordons. Nothing is printed until that is done, since the output may be closed."""
         lifted, errors = [], {}
-        for name in names:
+
+        async def lift(name: str) -> None:
             try:
                 if await self._lift_cordon(name):
                     lifted.append(name)
             except RequestFailed as error:
                 errors[name] = error
-        if errors:
+
+        await run_together(*map(lift, names))
+        if failed := sorted(errors):
             raise CannotRun(
-                f"could not uncordon {', '.join(errors)} ({next(iter(errors.values()))}); "
-                f"run `kubectl uncordon {' '.join(errors)}`"
+                f"could not uncordon {', '.join(failed)} ({errors[failed[0]]}); "
+                f"run `kubectl uncordon {' '.join(failed)}`"
             )
         with suppress(OSError):
-            for name in lifted:
+            for name in sorted(lifted):
                 self._say(f"Uncordoned {name}")
 
     async def _lift_cordon(self, name: str) -> bool:
@@ -177,20 +187,22 @@ class FixRun:
 
         This run's capacity request is removed too.
         """
+        send = partial(self._client.request, timeout=_UNCORDON_REQUEST_TIMEOUT)
+        deadline = time.monotonic() + _UNCORDON_SECONDS
         for attempts_left in reversed(range(_UNCORDON_ATTEMPTS)):
             try:
-                node = NODE.decode(await self._client.request("GET", NODE.path("", name)))
+                node = NODE.decode(await send("GET", NODE.path("", name)))
                 record = cordon_record_of(node)
                 if record is None or record.fix_id != self._policy.fix_id:
                     if (request := capacity_request_of(node)) and request.fix_id == self._policy.fix_id:
-                        await self._client.request(*request_for(withdraw(node, "everynode fix is ending")))
+                        await send(*request_for(withdraw(node, "everynode fix is ending")))
                     return False
-                await self._client.request(*request_for(release(node, "everynode fix is ending")))
+                await send(*request_for(release(node, "everynode fix is ending")))
                 return True
             except RequestFailed as error:
                 if isinstance(error, ApiError) and error.code == 404:
                     return False
-                if not attempts_left:
+                if not attempts_left or time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(_POLL)
         return False

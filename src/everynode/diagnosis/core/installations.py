@@ -118,6 +118,8 @@ class Installation:
     namespace: str
     deployments: Sequence[ChartDeployment]
     components: Sequence[ComponentState]
+    leases_known: bool
+    """False if Leases could not be listed. `components` is then empty."""
     reviews: Sequence[ReviewsState]
     paused: bool | None
     """Whether the Namespace has the pause annotation, or None if it could not be read."""
@@ -186,7 +188,8 @@ def cordoned_nodes(cluster: Store) -> list[CordonedNode]:
 def _installation(cluster: Store, namespace: str, now: Instant) -> Installation:
     """Collect the Deployments, leaders, webhooks and pause state of one namespace."""
     deployments = [each for each in cluster.table(CHART_DEPLOYMENT).values() if each.namespace == namespace]
-    components = list(_components(deployments, our_leases(cluster, namespace), now))
+    leases_known = ANY_LEASE not in cluster.unavailable
+    components = list(_components(deployments, our_leases(cluster, namespace), now)) if leases_known else []
     guard = next((each for each in components if f"{_LEASE_PREFIX}{each.name}" == GUARD_LEASE_NAME), None)
     # A webhook that is reached by URL names no namespace, so it belongs wherever a guard runs.
     reviews = [
@@ -199,7 +202,7 @@ def _installation(cluster: Store, namespace: str, now: Instant) -> Installation:
         reviews = [ReviewsState("", False, "the guard has no webhook configuration")]
     known = namespace in cluster.table(NAMESPACE)
     paused = asks_for_pause(cluster.table(NAMESPACE)[namespace]) if known else None
-    return Installation(namespace, deployments, components, reviews, paused)
+    return Installation(namespace, deployments, components, leases_known, reviews, paused)
 
 
 def _components(
@@ -237,7 +240,7 @@ def _reviews(configuration: WebhookConfiguration, guard: ComponentState | None, 
     if configuration.why_no_reviews:
         return ReviewsState(configuration.name, False, quoted(configuration.why_no_reviews))
     if guard is None:
-        return ReviewsState(configuration.name, None, "no guard holds a Lease, so its last report may be old")
+        return ReviewsState(configuration.name, None, "no guard's Lease is known, so its report may be old")
     if configuration.annotations.get(REVIEWS) == ARRIVING:
         return ReviewsState(configuration.name, True)
     return ReviewsState(configuration.name, None, "the guard has not reported yet")

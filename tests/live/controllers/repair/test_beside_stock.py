@@ -20,6 +20,7 @@ from tests.live.controllers.repair.starving import (
 from tests.support import chart, objects
 from tests.support.plane import eventually, is_ready, settings, stays
 from tests.support.processes import metric
+from tests.support.proxy import Fault, Proxy
 
 WAIT = ("--components", "repair", *AT_ONCE)
 EVICT = (*WAIT, "--repair", "evict")
@@ -233,3 +234,12 @@ def test_cleanup_removes_what_is_ours_and_nothing_else(plane):
     assert plane.cli("cleanup", check=True).stdout == rehearsal.replace(" (dry run)", "")
     assert (state(plane), state(plane, "spare"), conditions()) == (OPEN, THEIRS, {"Audited"})
     assert plane.cli("cleanup", check=True).stdout == "Nothing to clean up.\n"
+
+
+@pytest.mark.parametrize(("code", "named"), [(403, True), (404, False)])
+def test_cleanup_names_a_kind_that_may_exist_but_cannot_be_listed(plane, tmp_path, code, named):
+    with Proxy(plane) as proxy:
+        proxy.fault = lambda call: Fault(code) if call.path.endswith("/nodeclaims") else None
+        said = plane.cli("cleanup", "--kubeconfig", proxy.kubeconfig(tmp_path / "kubeconfig"), check=True)
+    assert ("NodeClaims could not be listed" in said.stdout) is named
+    assert ("Nothing to clean up" in said.stdout) is not named

@@ -16,6 +16,7 @@ from everynode.sandbox.everynode_run import PYTHON_MODULE
 from tests.live.controllers.repair.starving import AT_ONCE, OPEN, OURS, evicted, has_daemon, starve, state
 from tests.support import objects
 from tests.support.plane import eventually, is_ready, settings, stays
+from tests.support.proxy import Fault, Proxy
 
 LABELLED = {"matchExpressions": [{"key": "app", "operator": "Exists"}]}
 
@@ -27,19 +28,22 @@ def module_plane(start_plane):
 
 @pytest.fixture
 def start_fix(plane):
-    """Start `everynode fix ds/logs` on a terminal, and type `answer` into it."""
+    """Start `everynode fix ds/logs` on a terminal, and type `answer` into it, if there is one."""
     started = []
 
-    def start(answer):
+    def start(answer, *flags):
         keyboard, terminal = pty.openpty()
         process = subprocess.Popen(
-            [*PYTHON_MODULE, "everynode", "fix", "ds/logs", "-n", plane.namespace],
+            [*PYTHON_MODULE, "everynode", "fix", "ds/logs", "-n", plane.namespace, *flags],
             env={**os.environ, **plane.environment()},
             stdin=terminal,
             stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
             text=True,
         )
-        os.write(keyboard, f"{answer}\n".encode())
+        process.type = lambda line: os.write(keyboard, f"{line}\n".encode())
+        if answer:
+            process.type(answer)
         started.append((process, keyboard, terminal))
         return process
 
@@ -93,6 +97,39 @@ def test_an_interrupt_leaves_no_cordon(plane, start_fix, number):
     process.send_signal(number)
     assert process.wait(60) == 128 + number
     assert state(plane) == OPEN
+
+
+def test_it_repairs_the_cluster_that_it_showed_if_the_kubeconfig_changes_at_the_prompt(
+    plane, start_fix, tmp_path
+):
+    starve(plane)
+    kubeconfig = tmp_path / "kubeconfig"
+    kubeconfig.write_bytes(plane.kubeconfig.read_bytes())
+    process = start_fix("", "--kubeconfig", kubeconfig)
+    assert process.stdout.readline().startswith("Evicting 1 pod")
+    with Proxy(plane) as other_cluster:
+        other_cluster.kubeconfig(kubeconfig)
+        process.type("y")
+        assert (process.wait(90), evicted(plane), other_cluster.calls) == (0, ["small"], [])
+
+
+def test_without_the_api_server_it_names_only_the_nodes_that_are_still_cordoned(plane, start_fix, tmp_path):
+    never_stop = {"pod_annotations": {settings.STOP_AFTER: settings.NEVER}}
+    starve(plane, nodes=("n1", "n2"), terminationGracePeriodSeconds=3600, **never_stop)
+    with Proxy(plane) as proxy:
+        process = start_fix("y", "--kubeconfig", proxy.kubeconfig(tmp_path / "kubeconfig"))
+        eventually(lambda: (state(plane, "n1"), evicted(plane)), (OURS, ["small"]))
+        (victim,) = plane.pods("app=small-n1", node="n1")
+        plane.delete("Pod", victim["metadata"]["name"], grace=0)
+        assert any(line.startswith("Repaired n1") for line in process.stdout)
+        eventually(lambda: (state(plane, "n2"), evicted(plane)), (OURS, ["small", "small"]))
+        proxy.fault = lambda _: Fault(503)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(90) == 2
+    (command,) = re.findall(r"run `(kubectl [^`]*)`", " ".join(process.stdout.read().split()))
+    assert command == "kubectl uncordon n2"
+    plane.kubectl(*shlex.split(command)[1:])
+    assert not any(node["spec"].get("unschedulable") for node in plane.list("Node"))
 
 
 def test_it_takes_over_from_a_waiting_repair_component_which_leaves_it_alone(plane, start_fix):

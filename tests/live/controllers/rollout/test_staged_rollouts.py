@@ -307,6 +307,9 @@ def test_outside_the_chart_it_creates_its_policy_and_cleanup_hands_a_halted_roll
     agent.crash_once(*agent.soaks())
     agent.halts("PodRestarted")
     run.kill()
+    halted = agent.state()
+    plane.cli("cleanup", "--keep-rollouts", check=True)
+    assert (agent.state(), agent.condition(ROLLOUT_HALTED)["status"]) == (halted, "True")
     assert f"release {plane.namespace}/agent" in plane.cli("cleanup", check=True).stdout
     agent.finishes()
     assert (agent.state(), agent.condition(ROLLOUT_HALTED)) == (None, {})

@@ -122,6 +122,16 @@ def test_the_component_leaves_a_node_to_fix_until_that_must_have_died():
     assert not scene.cordoned()
 
 
+@pytest.mark.parametrize(("uncordoned", "want"), [(False, []), (True, ["small-n2"])])
+def test_the_node_of_a_killed_run_counts_against_half_of_the_cluster_only_while_cordoned(uncordoned, want):
+    scene = Scene(SPARE, *starved("n1"), *starved("n2"), fix_id="killed")
+    scene.step("n1")
+    if uncordoned:
+        scene.edit_node("n1", spec={"unschedulable": None})
+    scene.planner = RepairPlanner(scene.reservations, scene.scope, FIX)
+    assert victims(scene.step("n2", now=NOW + 1)) == want
+
+
 @pytest.mark.parametrize(("component_evicts", "want"), [(False, ["small-n1"]), (True, [])])
 def test_fix_takes_over_only_a_repair_that_has_evicted_nothing(component_evicts, want):
     scene = Scene(SPARE, *starved(), evict=component_evicts)

@@ -202,14 +202,19 @@ class RepairPlanner:
         """Return whether one more node may be cordoned.
 
         The component and each run of `everynode fix` count their own nodes against `max_nodes`. Together they
-        cordon at most half of the cluster.
+        cordon at most half of the cluster. Another owner's node counts only while it is cordoned, because a
+        run that was killed leaves its annotation on a node that the user then uncordons.
         """
         busy = self.under_repair() - {name}
-        records = (cordon_record_of(node) for each in busy for node in self._annotated[each])
-        foreign = sum(record is not None and record.fix_id != self._policy.fix_id for record in records)
-        return len(busy) - foreign < self._policy.max_nodes and len(busy) < max(
-            1, len(self._cluster.nodes) // 2
-        )
+        foreign = [
+            node
+            for each in busy - self._unseen_patches.keys()
+            for node in self._annotated[each]
+            if (record := cordon_record_of(node)) and record.fix_id != self._policy.fix_id
+        ]
+        own = len(busy) - len(foreign)
+        cordoned = own + sum(node.cordoned for node in foreign)
+        return own < self._policy.max_nodes and cordoned < max(1, len(self._cluster.nodes) // 2)
 
     def _has_assumed_pods(self, node: Node) -> bool:
         """Return whether a binding to the node is unconfirmed. It may fail, so evictions wait for it."""
