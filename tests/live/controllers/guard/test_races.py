@@ -7,11 +7,12 @@ from functools import partial
 import pytest
 
 from everynode.sandbox.control_plane import WORKLOAD_CONTROLLERS
+from everynode.sandbox.processes import Process
 from everynode.sandbox.scenarios.room import is_daemon, join, node_of, update
 from tests.live.controllers.guard.steps import NOBODY, bind, mark_unschedulable, two_replicas, waiting
 from tests.support import objects
 from tests.support.plane import condition, eventually, is_ready, settings
-from tests.support.processes import metric
+from tests.support.processes import freeze, metric
 
 _FIRST_BACKOFF = 1.0
 
@@ -137,7 +138,7 @@ def pod_for_a_held_node(plane, name):
     return waiting(plane, "small", "100m", namespace)
 
 
-@pytest.mark.parametrize("fate", ["kill", "freeze"])
+@pytest.mark.parametrize("fate", [Process.kill, freeze], ids=["kill", "freeze"])
 def test_no_node_is_starved_when_the_leader_of_two_is_lost_during_a_join(plane, release, fate):
     leader, follower = two_replicas(release)
     # On the joining nodes, every daemon may happen to be bound first, and then nothing has to be refused.
@@ -146,7 +147,7 @@ def test_no_node_is_starved_when_the_leader_of_two_is_lost_during_a_join(plane, 
 
     def interrupt(manifest):
         if manifest["metadata"]["name"] == "node-5":
-            getattr(leader, fate)()
+            fate(leader)
             refusals.append(threads.submit(bind, plane, small, "aside"))
 
     with ThreadPoolExecutor(1) as threads:
