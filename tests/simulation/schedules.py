@@ -28,7 +28,7 @@ from tests.simulation import endings
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.faults import Faults
 from tests.simulation.guard import SimulatedGuard, Webhook, idle_loops_slowed
-from tests.simulation.guard_promises import GuardPromises
+from tests.simulation.guard_invariants import GuardPromises
 from tests.simulation.machines import POOL, MachinePromises, check_machines
 from tests.simulation.node_disruption import NodeDisruptionPromises
 from tests.simulation.process import Process

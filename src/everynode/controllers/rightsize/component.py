@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from everynode.controllers.rightsize.core.fleet import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
 from everynode.controllers.rightsize.core.planner import RIGHTSIZE_KINDS, RightsizePlanner
 from everynode.errors import CannotRun
 from everynode.files.catalog import load_catalog

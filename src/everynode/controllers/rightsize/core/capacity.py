@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from everynode.controllers.rightsize.core.fleet import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
 from everynode.controllers.rightsize.core.launches import LaunchLog, claim_manifest, custom_labels, name_for
 from everynode.controllers.rightsize.core.marks import mark_annotations
 from everynode.model.catalog import Catalog

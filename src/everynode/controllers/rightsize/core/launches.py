@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from everynode.controllers.rightsize.core.fleet import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
 from everynode.controllers.rightsize.core.marks import mark_annotations
 from everynode.model.catalog import Catalog
 from everynode.model.fingerprints import digest

@@ -11,7 +11,7 @@ Every step is worked out from the mark and the cache, so a new leader carries on
 
 from collections.abc import Sequence
 
-from everynode.controllers.rightsize.core.fleet import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
 from everynode.controllers.rightsize.core.marks import delete_with_event, restore_mark, unmark
 from everynode.controllers.rightsize.core.miscounts import Miscounts
 from everynode.model.karpenter import INITIALIZED, LAUNCHED, NODE_CLAIM, NodeClaim, NodePool

@@ -10,7 +10,7 @@ and `LaunchLog` caps each pool's launches.
 from collections.abc import Sequence
 
 from everynode.controllers.rightsize.core.capacity import CapacityPlanner
-from everynode.controllers.rightsize.core.fleet import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
 from everynode.controllers.rightsize.core.launches import LaunchLog
 from everynode.controllers.rightsize.core.marked_claims import MarkedClaims
 from everynode.controllers.rightsize.core.miscounts import Miscounts

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from everynode.controllers.rightsize.core.fleet import KarpenterFleet, allowed_types
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet, allowed_types
 from everynode.controllers.rightsize.core.miscounts import Miscount, Miscounts
 from everynode.model.catalog import InstanceType
 from everynode.model.karpenter import NodeClaim, NodePool

@@ -13,7 +13,7 @@ recent attempts to create a claim. Each attempt is written there first, so the h
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from everynode.controllers.rightsize.core.fleet import KarpenterFleet, allowed_types
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet, allowed_types
 from everynode.controllers.rightsize.core.launches import (
     LaunchLog,
     claim_manifest,
