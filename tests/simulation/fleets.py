@@ -17,7 +17,7 @@ from everynode.model.pods import POD
 from everynode.model.times import format_instant
 from everynode.runtime.manager import import_components
 from tests.simulation.faults import Faults
-from tests.simulation.node_disruption import NodeDisruptionPromises
+from tests.simulation.node_disruption import NodeDisruptionInvariants
 from tests.simulation.process import Process
 from tests.simulation.schedules import Way, arranged_for, disturb, run, settings_for, until
 from tests.simulation.surroundings import Surroundings
@@ -150,11 +150,11 @@ def check_nothing_is_left(world):
     assert not left, f"leaked machine: {left} outlive all workloads"
 
 
-async def until_moves_end(promises, quiet_for):
-    began, launches = time.monotonic(), promises.counts["launches"]
-    while (wait := max(began, promises.last_change) + quiet_for - time.monotonic()) > 0:
-        few = promises.counts["launches"] <= launches + MOST_LAUNCHES
-        assert few and promises.last_change < began + MOVES_END_WITHIN, "endless moves: nodes keep changing"
+async def until_moves_end(invariants, quiet_for):
+    began, launches = time.monotonic(), invariants.counts["launches"]
+    while (wait := max(began, invariants.last_change) + quiet_for - time.monotonic()) > 0:
+        few = invariants.counts["launches"] <= launches + MOST_LAUNCHES
+        assert few and invariants.last_change < began + MOVES_END_WITHIN, "endless moves: nodes keep changing"
         await asyncio.sleep(min(wait, 60))
 
 
@@ -163,7 +163,7 @@ async def _whole_life(world, rng, habits):
     user = FleetUser(world, rng, habits)
     settings = settings_for({"daemonset", "replicaset", "scheduler", "provisioner"})
     process = Process(world, rng, settings, import_components(settings))
-    promises, faults = NodeDisruptionPromises(world, process), Faults(rng, process)
+    invariants, faults = NodeDisruptionInvariants(world, process), Faults(rng, process)
     user.populate()
     process.start()
     await asyncio.sleep(30)
@@ -171,7 +171,7 @@ async def _whole_life(world, rng, habits):
     await asyncio.sleep(rng.choice((0, 150)))
     user.make_peace()
     await until(partial(check_at_rest, world), HOUR)
-    await until_moves_end(promises, 120)
+    await until_moves_end(invariants, 120)
 
     # With no fault and no new pod, every pod that is created replaces an evicted one, and must find room.
     def on_pod(old, new):
@@ -180,13 +180,13 @@ async def _whole_life(world, rng, habits):
 
     world.truth.subscribe(POD, on_pod)
     rng.choice((user.relabel_pool, partial(user.set_replicas, "batch", 2)))()
-    await until_moves_end(promises, QUIET_HOURS * HOUR)
+    await until_moves_end(invariants, QUIET_HOURS * HOUR)
     check_at_rest(world)
 
     for app in APPS:
         user.set_replicas(app, 0)
     await until(partial(check_nothing_is_left, world), HOUR / 4)
-    return process.fired + promises.counts
+    return process.fired + invariants.counts
 
 
 def play(seed, habits=()):

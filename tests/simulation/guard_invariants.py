@@ -19,7 +19,7 @@ _IN_FLIGHT = 1
 """Seconds by which a replica's read, or a timestamp, may be older than the verdict that rests on it."""
 
 
-class GuardPromises:
+class GuardInvariants:
     def __init__(self, world, replicas):
         self._world, self._truth, self._settings = world, world.truth, replicas.settings.guard
         self.counts = Counter()

@@ -22,7 +22,7 @@ POOL = manifest(
 )
 
 
-class MachinePromises:
+class MachineInvariants:
     """The pool keeps to its limit, and a node goes only when it is drained."""
 
     def __init__(self, world, process):

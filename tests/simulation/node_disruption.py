@@ -32,7 +32,7 @@ def can_all_fit(pods, rooms):
     return False
 
 
-class NodeDisruptionPromises:
+class NodeDisruptionInvariants:
     """The pool's budget is kept, and a drain starts only if the node's pods have room on working nodes."""
 
     def __init__(self, world, process):

@@ -54,7 +54,7 @@ class Web:
         )
 
 
-class DeploymentPromises:
+class DeploymentInvariants:
     """A planner may act on any spec that it could still be seeing, so the loosest of those is the bound."""
 
     def __init__(self, world, process, faults):
@@ -144,7 +144,7 @@ def _serves(cluster, daemonset, node, now):
     return any(pod.active and pod.available(daemonset.min_ready_seconds, now) for pod in pods)
 
 
-class DaemonSetPromises:
+class DaemonSetInvariants:
     """An update keeps to its budget, counting what we did ourselves and what our cache showed of the rest."""
 
     def __init__(self, world, process, faults):

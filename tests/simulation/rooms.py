@@ -44,7 +44,7 @@ class Knowledge:
         return cls(cache.nodes.get(node), list(cache.node_info(node).pods.values()), dict(cache.daemonsets))
 
 
-class RoomPromises:
+class RoomInvariants:
     """No binding by our own scheduler over-commits a node, or gives a daemon's room away."""
 
     def __init__(self, world, process):
@@ -120,7 +120,7 @@ def needed(claims, pods, together):
     return total
 
 
-class DisruptionPromises:
+class DisruptionInvariants:
     """Neither repair nor a drain breaks a budget or moves a protected pod, and a user's cordon stays."""
 
     def __init__(self, world, user, settings):

@@ -28,13 +28,13 @@ from tests.simulation import endings
 from tests.simulation.clock import VirtualLoop
 from tests.simulation.faults import Faults
 from tests.simulation.guard import SimulatedGuard, Webhook, idle_loops_slowed
-from tests.simulation.guard_invariants import GuardPromises
-from tests.simulation.machines import POOL, MachinePromises, check_machines
-from tests.simulation.node_disruption import NodeDisruptionPromises
+from tests.simulation.guard_invariants import GuardInvariants
+from tests.simulation.machines import POOL, MachineInvariants, check_machines
+from tests.simulation.node_disruption import NodeDisruptionInvariants
 from tests.simulation.process import Process
 from tests.simulation.replicas import Replicas
-from tests.simulation.rollouts import DaemonSetPromises, DeploymentPromises
-from tests.simulation.rooms import DisruptionPromises, RoomPromises
+from tests.simulation.rollouts import DaemonSetInvariants, DeploymentInvariants
+from tests.simulation.rooms import DisruptionInvariants, RoomInvariants
 from tests.simulation.stock import BlindScheduler
 from tests.simulation.surroundings import Surroundings
 from tests.simulation.user import GuardUser, User
@@ -189,18 +189,18 @@ async def _whole_cluster(world, rng, way, focus):
     process = start_up(world, rng, way)
     if focus.backlog is not None:
         process.beside.scheduler.backlog = focus.backlog
-    room = (GuardPromises if guarded else RoomPromises)(world, process)
+    room = (GuardInvariants if guarded else RoomInvariants)(world, process)
     user.populate()
     faults = Faults(rng, process, process.beside if guarded else None, focus.faults)
     disruption, machines = (
-        DisruptionPromises(world, user, process.settings.repair),
-        MachinePromises(world, process),
+        DisruptionInvariants(world, user, process.settings.repair),
+        MachineInvariants(world, process),
     )
     if way is Way.PROVISIONING:
-        NodeDisruptionPromises(world, process)
+        NodeDisruptionInvariants(world, process)
     if not guarded:
-        DaemonSetPromises(world, process, faults)
-        user.before_each_act.append(DeploymentPromises(world, process, faults).tighten)
+        DaemonSetInvariants(world, process, faults)
+        user.before_each_act.append(DeploymentInvariants(world, process, faults).tighten)
     process.start()
 
     def ended():

@@ -14,7 +14,7 @@ from everynode.model.pods import POD
 from everynode.reconcile.actions import Create, Delete
 from everynode.sandbox.manifests import image_patch
 from tests.simulation.faults import LONGEST_STALL
-from tests.simulation.machines import MachinePromises
+from tests.simulation.machines import MachineInvariants
 from tests.simulation.process import Odds
 from tests.simulation.schedules import Way, arranged_for, run, start_up
 from tests.simulation.user import image_of
@@ -69,7 +69,7 @@ async def test_a_step_of_the_clock_does_not_end_the_wait_for_a_write(world, proc
 
 @on_virtual_time(Way.PROVISIONING)
 async def test_a_claim_whose_node_was_deleted_still_counts_against_the_limit(world, process):
-    MachinePromises(world, process)
+    MachineInvariants(world, process)
     world.create(replicaset("batch", replicas=9, cpu="900m"))
     await asyncio.sleep(60)
     first = set(world.truth.table(NODE_CLAIM))

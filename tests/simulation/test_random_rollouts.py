@@ -14,7 +14,7 @@ from everynode.runtime.manager import import_components
 from tests.simulation.endings import check_web
 from tests.simulation.faults import Faults
 from tests.simulation.process import Process, latency
-from tests.simulation.rollouts import DeploymentPromises
+from tests.simulation.rollouts import DeploymentInvariants
 from tests.simulation.schedules import Failure, disturb, run, settings_for, settle
 from tests.simulation.surroundings import Surroundings
 from tests.simulation.user import WEB_STRATEGIES, User
@@ -38,11 +38,11 @@ async def one_deployment(world, rng):
     user.create_web(rng.choice((1, 1, 3, 6)), rng.choice((*WEB_STRATEGIES, rolling("50%", "100%"))))
     process = Process(world, rng, settings, import_components(settings))
     faults = Faults(rng, process)
-    promises = DeploymentPromises(world, process, faults)
+    invariants = DeploymentInvariants(world, process, faults)
     process.start()
 
     def edit():
-        promises.tighten()
+        invariants.tighten()
         user.edit_web() if rng.random() < 0.85 else user.lose_pod()
 
     await disturb(rng, faults, edit, edits=12)

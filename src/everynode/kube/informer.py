@@ -95,7 +95,7 @@ def _log_undecodable(error: Undecodable) -> None:
     log.warning("skipping an object that cannot be read: %s", error)
 
 
-class _Pacer:
+class _TimeSlicer:
     """Yields to other tasks during a long run of work."""
 
     def __init__(self) -> None:
@@ -170,7 +170,7 @@ class Reflector:
     async def _list_pages(self) -> None:
         """List the kind page by page into the store, and drop the cached objects that have gone."""
         self._informers.lists[self.kind] += 1
-        table, seen, pacer = self._cluster.table(self.kind), set[Key](), _Pacer()
+        table, seen, slicer = self._cluster.table(self.kind), set[Key](), _TimeSlicer()
         relist = bool(table)
         params = {"limit": str(self._informers.page_size), **self._selector}
         while True:
@@ -187,7 +187,7 @@ class Reflector:
                     seen.add(key)
                 else:
                     self._put(item)
-                await pacer.yield_if_due()
+                await slicer.yield_if_due()
             if not page.metadata.continue_:
                 break
             params["continue"] = page.metadata.continue_
@@ -196,7 +196,7 @@ class Reflector:
         self._version = page.metadata.resource_version
 
     async def _drop_all_but(self, keep: set[Key]) -> None:
-        pacer = _Pacer()
+        slicer = _TimeSlicer()
         # Informers for other namespaces may share the store.
         prefix = f"{self._informers.namespace}/" if self._informers.namespace and self.kind.namespaced else ""
         for index, key in enumerate(tuple(self._cluster.table(self.kind))):
@@ -204,7 +204,7 @@ class Reflector:
                 self._cluster.remove(self.kind, key)
             elif index % 256:
                 continue  # Keeping an object is cheap, so read the clock only now and then.
-            await pacer.yield_if_due()
+            await slicer.yield_if_due()
 
     def _put(self, item: msgspec.Raw) -> str:
         """Store one object and return its resourceVersion. If it is undecodable, keep the cached one."""
@@ -313,13 +313,13 @@ class Reflector:
         self._informers.failing_since.pop(self.kind, None)
 
     async def _apply_stream(self, chunks: AsyncIterator[bytes]) -> None:
-        partial, pacer = b"", _Pacer()
+        partial, slicer = b"", _TimeSlicer()
         async for chunk in chunks:
             *lines, partial = (partial + chunk).split(b"\n")
             for line in lines:
                 if line:
                     self._apply(line)
-                    await pacer.yield_if_due()
+                    await slicer.yield_if_due()
 
     def _apply(self, line: bytes) -> None:
         try:

@@ -72,7 +72,7 @@ def consolidate(given: ConsolidationInput) -> ConsolidationResult:
     ]
     if not in_use:
         return ConsolidationResult(moves, blocked, frozenset())
-    search = _Search(given, closing(snapshot, {each.name for each in going}), in_use, allowed)
+    search = _MoveSearch(given, closing(snapshot, {each.name for each in going}), in_use, allowed)
     return ConsolidationResult((*moves, *search.moves()), blocked, search.unexamined())
 
 
@@ -107,7 +107,7 @@ def _within(nodes: Iterable[Removable], allowed: Counter[str]) -> list[Removable
     return chosen
 
 
-class _Search:
+class _MoveSearch:
     """Finds the moves for under-used nodes. Each move is planned on a snapshot that has the earlier ones."""
 
     def __init__(

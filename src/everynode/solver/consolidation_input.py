@@ -52,7 +52,7 @@ class ConsolidationInput:
     min_saving: float
     budgets: Budgets
     """The cluster's PodDisruptionBudgets."""
-    unjudged: Mapping[Key, str]
+    unsupported: Mapping[Key, str]
     """The candidates' pods that the filters cannot place anywhere, each with the reason."""
 
 
@@ -80,8 +80,8 @@ def consolidation_input(
     cluster, names = reservations.cluster, frozenset(candidates)
     pods = [pod for each in snapshot.nodes if each.node.name in names for pod in workloads_on(each)]
     mounts = {pod.key: Mounts(cluster, pod) for pod in pods if pod.has_volumes}
-    unjudged = {key: each.obstacle for key, each in mounts.items() if each.obstacle}
-    unjudged |= {pod.key: why for pod in pods if (why := unsupported_reason(pod, cluster))}
+    unsupported = {key: each.obstacle for key, each in mounts.items() if each.obstacle}
+    unsupported |= {pod.key: why for pod in pods if (why := unsupported_reason(pod, cluster))}
     if mounts and not snapshot.mounts:
         nodes = (
             each._replace(attached=attached_to(cluster, each.node.name, each.pods)) for each in snapshot.nodes
@@ -97,7 +97,7 @@ def consolidation_input(
         first=frozenset(first),
         min_saving=min_saving,
         budgets=Budgets(cluster),
-        unjudged=unjudged,
+        unsupported=unsupported,
     )
 
 
@@ -143,7 +143,7 @@ class RemovalRules:
             return "is about to be bound to it"
         if blocker := eviction_blocker(pod, self._given.now):
             return blocker.value
-        if why := self._given.unjudged.get(pod.key):
+        if why := self._given.unsupported.get(pod.key):
             return f"cannot be placed elsewhere: {why}"
         # Replicas share their labels object, so the budgets' selectors run once for all of them.
         replicas = pod.namespace, id(pod.labels), pod.phase, pod.ready

@@ -66,7 +66,7 @@ class GuardWorker:
 
     async def run(self) -> None:
         workers = (self._work() for _ in range(_WORKERS))
-        await run_together(*workers, self._settle_overdue_admissions(), self._sweep())
+        await run_together(*workers, self._check_overdue_admissions(), self._sweep())
 
     def enqueue(self, node: str | None) -> None:
         """Queue the node if it has a hold, or a daemon's pod that is waiting to be bound.
@@ -172,7 +172,7 @@ class GuardWorker:
             binder.withdraw(bind, self._context.now(), refused=outcome.result is Result.REFUSED)
         return None
 
-    async def _settle_overdue_admissions(self) -> None:
+    async def _check_overdue_admissions(self) -> None:
         """Read each pod whose admitted binding the watch has not shown.
 
         Another webhook may have refused the binding, or the pod may have come and gone unseen.
@@ -184,7 +184,7 @@ class GuardWorker:
                 read_at, pod = context.now(), record.pod
                 with suppress(RequestFailed, Undecodable):
                     latest = await context.client.get(POD, pod.namespace, pod.name, limited=False, retries=0)
-                    self._state.settle_by_read(record, latest, read_at)
+                    self._state.confirm_or_drop(record, latest, read_at)
                 await asyncio.sleep(_BETWEEN_READS)
 
     async def _sweep(self) -> None:

@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterState
 from everynode.controllers.rightsize.core.planner import RIGHTSIZE_KINDS, RightsizePlanner
 from everynode.errors import CannotRun
 from everynode.files.catalog import load_catalog
@@ -73,7 +73,7 @@ class Rightsize(Component):
         context.cluster.subscribe(NODE_POOL, self._on_pool)
         context.cluster.subscribe(NODE, self._on_node)
         context.reservations.subscribe(self._on_room)
-        context.metrics.register(_RightsizeCollector(context, planner.fleet, self._totals))
+        context.metrics.register(_RightsizeCollector(context, planner.karpenter, self._totals))
 
     async def serve(self) -> None:
         if "provisioner" in self.context.settings.components:
@@ -81,7 +81,7 @@ class Rightsize(Component):
 
     async def lead(self) -> None:
         self._on_room(None)
-        for pool in self._planner.fleet.pools:
+        for pool in self._planner.karpenter.pools:
             self._pools.add(pool)
         await run_together(self._claims.run(), self._pools.run(), self._answer_requests())
 
@@ -105,7 +105,7 @@ class Rightsize(Component):
     def _on_room(self, node: str | None) -> None:
         """Queue every NodeClaim if `node` is None, which means that a DaemonSet or a NodePool has changed."""
         if node is None and self._active:
-            for name in self._planner.fleet.claims:
+            for name in self._planner.karpenter.claims:
                 self._claims.add(name)
 
     def _plan(self, name: str, now: Instant) -> Plan:
@@ -150,8 +150,8 @@ class Rightsize(Component):
 
 
 class _RightsizeCollector(Collector):
-    def __init__(self, context: Context, fleet: KarpenterFleet, totals: Counter[str]) -> None:
-        self._context, self._fleet, self._totals = context, fleet, totals
+    def __init__(self, context: Context, karpenter: KarpenterState, totals: Counter[str]) -> None:
+        self._context, self._karpenter, self._totals = context, karpenter, totals
 
     def collect(self) -> Iterator[Metric]:
         claims = CounterMetricFamily(
@@ -166,9 +166,9 @@ class _RightsizeCollector(Collector):
             "everynode_rightsize_capacity_requests", "Starved nodes that ask for capacity.", labels=["state"]
         )
         if self._context.leadership.leading:
-            fleet = self._fleet
-            marked.add_metric([], sum(bool(fleet.marked(claim)) for claim in fleet.claims.values()))
-            answers = map(capacity_answer_of, fleet.requesting_nodes())
+            karpenter = self._karpenter
+            marked.add_metric([], sum(bool(karpenter.marked(claim)) for claim in karpenter.claims.values()))
+            answers = map(capacity_answer_of, karpenter.requesting_nodes())
             states = Counter(
                 "new" if each is None else "refused" if each.refusal else "accepted" for each in answers
             )

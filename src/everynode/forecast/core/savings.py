@@ -149,7 +149,7 @@ def _after_drains(
     Otherwise a replacement that is waiting for those pods would count as an empty node.
     """
     snapshot = draining(search.snapshot, leaving)
-    pods = tuple(pod for pod in snapshot.pods if pod.key not in search.unjudged)
+    pods = tuple(pod for pod in snapshot.pods if pod.key not in search.unsupported)
     placed = solve(replace(snapshot, pods=pods)) if pods else Solution((), {}, (), 0.0)
     snapshot = bound(launched(snapshot, placed.on_existing, placed.launches))
     snapshot = closing(snapshot, set(map(launch_name, placed.launches)))

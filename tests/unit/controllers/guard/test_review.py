@@ -150,7 +150,7 @@ def test_a_read_settles_an_admission_that_the_watch_never_shows(latest, want):
     scene.review(pod("first", cpu="1500m"))
     assert scene.state.overdue_admissions(T0 + BINDING_LIFETIME - 1) == []
     (overdue,) = scene.state.overdue_admissions(T0 + BINDING_LIFETIME)
-    scene.state.settle_by_read(overdue, latest and views.record(latest), T0 + BINDING_LIFETIME)
+    scene.state.confirm_or_drop(overdue, latest and views.record(latest), T0 + BINDING_LIFETIME)
     assert scene.review(pod("second", cpu="500m"), at=BINDING_LIFETIME) == want
 
 
@@ -163,7 +163,7 @@ def test_a_pod_that_the_cache_lacks_is_read_within_seconds(cached, latest, entri
     scene = Scene(NODE, LOGS, *([pod("first")] if cached else []))
     scene.review(pod("first"))
     for overdue in scene.state.overdue_admissions(T0 + 2):
-        scene.state.settle_by_read(overdue, latest and views.record(latest), T0 + 2)
+        scene.state.confirm_or_drop(overdue, latest and views.record(latest), T0 + 2)
     assert len(scene.cluster.ledger) == entries
 
 
@@ -181,7 +181,7 @@ def test_a_read_does_not_settle_an_admission_that_came_after_it():
     scene.review(first)
     (overdue,) = scene.state.overdue_admissions(T0 + 40)
     scene.review(first, at=41)
-    scene.state.settle_by_read(overdue, views.record(first), T0 + 40)
+    scene.state.confirm_or_drop(overdue, views.record(first), T0 + 40)
     assert len(scene.cluster.ledger) == 1
 
 

@@ -54,7 +54,7 @@ class Faulty(Starved):
 
     def reconcile(self):
         try:
-            for name in list(self.planner.fleet.claims):
+            for name in list(self.planner.karpenter.claims):
                 self.step(name)
             self.repair()
             for plan in self.capacity_plans():

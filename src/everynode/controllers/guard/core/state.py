@@ -7,7 +7,7 @@ bound or gone.
 
 To "admit" a binding is to let it through, and it may still fail afterwards. So an entry in the ledger has no
 expiry of its own. If the watch stays silent, `overdue_admissions` lists the entry, the worker reads the pod
-from the API server, and `settle_by_read` drops the entry unless the pod is, or may yet be, on that node.
+from the API server, and `confirm_or_drop` drops the entry unless the pod is, or may yet be, on that node.
 """
 
 import math
@@ -150,7 +150,7 @@ class GuardState:
             and self._cluster.ledger.get(record.pod) is not None
         ]
 
-    def settle_by_read(self, record: PodAdmissionState, latest: Pod | None, read_at: Instant) -> None:
+    def confirm_or_drop(self, record: PodAdmissionState, latest: Pod | None, read_at: Instant) -> None:
         """Stop counting an overdue admission if the read begun at `read_at` shows that it takes no room."""
         if latest is not None and not latest.terminal and read_at - record.admitted_at < BINDING_LIFETIME:
             return  # its binding may still land

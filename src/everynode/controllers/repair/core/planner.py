@@ -103,7 +103,7 @@ class RepairPlanner:
         )
         self._pending_daemon_pods = self._cluster.index(POD, _node_awaited_by)
         self._intent = _Intent()
-        self._unseen_patches: dict[str, _Intent] = {}
+        self._expected_patches: dict[str, _Intent] = {}
         """The nodes whose last patch the watch has not shown yet, each with what that patch was for."""
         self._expectations = Expectations(
             self._cluster, (NODE,), lambda p, _: self._forget_patch(p.owner.name)
@@ -119,7 +119,7 @@ class RepairPlanner:
 
     def under_repair(self) -> set[str]:
         """Return the nodes that have repair's annotation, or may have it before the cache shows it."""
-        return {*self._annotated.groups(), *self._unseen_patches}
+        return {*self._annotated.groups(), *self._expected_patches}
 
     def with_pending_daemons(self) -> Collection[str]:
         """Return the nodes for which a daemon's pod is pending. No other node can need a repair."""
@@ -142,8 +142,8 @@ class RepairPlanner:
         if node is None:
             return Plan()
         resends = self._expectations.resends(node, now)
-        if name in self._unseen_patches:
-            self._intent = self._unseen_patches[name]
+        if name in self._expected_patches:
+            self._intent = self._expected_patches[name]
             return Plan([resends] if resends else (), wake_at=self._expectations.wake_at(node))
         record = cordon_record_of(node)
         if record is None:
@@ -155,7 +155,7 @@ class RepairPlanner:
         for patch in plan.actions[:1]:
             if isinstance(patch, Patch) and changes_record(patch):
                 self._expectations.expect(node, patch, now)
-                self._unseen_patches[name] = self._intent
+                self._expected_patches[name] = self._intent
         return plan
 
     def record_outcomes(self, name: str, outcomes: Sequence[Outcome], now: Instant) -> None:
@@ -178,7 +178,7 @@ class RepairPlanner:
                     self._history.back_off(name, now)
 
     def _forget_patch(self, name: str) -> None:
-        self._unseen_patches.pop(name, None)
+        self._expected_patches.pop(name, None)
 
     def _on_node(self, old: Node | None, new: Node | None) -> None:
         if old is not None and new is None:
@@ -208,7 +208,7 @@ class RepairPlanner:
         busy = self.under_repair() - {name}
         foreign = [
             node
-            for each in busy - self._unseen_patches.keys()
+            for each in busy - self._expected_patches.keys()
             for node in self._annotated[each]
             if (record := cordon_record_of(node)) and record.fix_id != self._policy.fix_id
         ]

@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
-from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterState
 from everynode.controllers.rightsize.core.launches import LaunchLog, claim_manifest, custom_labels, name_for
 from everynode.controllers.rightsize.core.marks import mark_annotations
 from everynode.model.catalog import Catalog
@@ -101,14 +101,14 @@ class CapacityRound:
 class CapacityPlanner:
     """Plans the launches for all requests together, so that the pods of many nodes can share a new one."""
 
-    def __init__(self, fleet: KarpenterFleet, log: LaunchLog) -> None:
-        self._fleet, self._cluster, self._log = fleet, fleet.cluster, log
+    def __init__(self, karpenter: KarpenterState, log: LaunchLog) -> None:
+        self._karpenter, self._cluster, self._log = karpenter, karpenter.cluster, log
         self._unanswered_since: dict[str, Instant] = {}
         self._last_round = 0.0
 
     def start_round(self, now: Instant) -> CapacityRound | None:
         """Check the requests, and take a snapshot if nodes may be needed. Return None if no round is due."""
-        nodes = self._fleet.requesting_nodes()
+        nodes = self._karpenter.requesting_nodes()
         if not self._is_due(nodes, now):
             return None
         self._last_round, batch = now, CapacityRound()
@@ -122,7 +122,9 @@ class CapacityPlanner:
                 self._admit(batch, node, request, now)
         if any(batch.pods.values()) and not self._is_launching(now):
             batch.snapshot = self._snapshot(batch, now)
-            batch.proven_types = {pool.name: self._fleet.proven_types(pool) for pool in batch.snapshot.pools}
+            batch.proven_types = {
+                pool.name: self._karpenter.proven_types(pool) for pool in batch.snapshot.pools
+            }
         return batch
 
     def finish_round(self, batch: CapacityRound, solution: Solution | None, now: Instant) -> list[Plan]:
@@ -178,10 +180,10 @@ class CapacityPlanner:
         if objection := self._objection(node, request):
             batch.refusals[node.name] = objection
             return
-        daemons = (daemon.requirements.requests for daemon in self._fleet.reservations.eligible(node))
+        daemons = (daemon.requirements.requests for daemon in self._karpenter.reservations.eligible(node))
         short = shortfall(total((requests_of(pods), *daemons)), node.allocatable)
         claim = claim_of(self._cluster, node)
-        pool = self._fleet.pools.get(claim.pool) if claim else None
+        pool = self._karpenter.pools.get(claim.pool) if claim else None
         if claim and pool and short and len(pods) == len(workloads):
             others = sum(other.pool == pool.name for other, _ in batch.replacing.values())
             if others >= remaining_budget(self._cluster, pool, "Drifted", now):
@@ -194,7 +196,7 @@ class CapacityPlanner:
 
     def _objection(self, node: Node, request: CapacityRequest) -> str:
         """Return why rightsize may act for none of the request's daemons, or an empty string."""
-        reservations, scope = self._fleet.reservations, self._fleet.scope
+        reservations, scope = self._karpenter.reservations, self._karpenter.scope
         if not scope.covers_node(node):
             return "the node does not match rightsize's --node-selector"
         objections = [
@@ -213,30 +215,32 @@ class CapacityPlanner:
         """
         starting = (
             mark_of(claim)
-            for claim in self._fleet.claims.values()
+            for claim in self._karpenter.claims.values()
             if claim.deleted is None and claim_is_starting(claim, now, STARTUP_TIMEOUT)
         )
         return any(mark is not None and mark.purpose is MarkPurpose.CAPACITY for mark in starting) or any(
-            self._log.awaits_watch(pool, now) for pool in self._fleet.pools.values()
+            self._log.awaits_watch(pool, now) for pool in self._karpenter.pools.values()
         )
 
     def _snapshot(self, batch: CapacityRound, now: Instant) -> Snapshot:
-        fleet = self._fleet
+        karpenter = self._karpenter
         pools = [
-            fleet.with_observed_sizes(pool)
-            for pool in fleet.pools.values()
-            if _is_ready(pool) and fleet.catalog_describes(pool)
+            karpenter.with_observed_sizes(pool)
+            for pool in karpenter.pools.values()
+            if _is_ready(pool) and karpenter.catalog_describes(pool)
         ]
         closed = {node.name for node in self._cluster.nodes.values() if self._takes_no_pods(node)}
         pods = [pod for pods in batch.pods.values() for pod in pods]
         leaving = closed.union(batch.pods)
-        snapshot = take_snapshot(fleet.reservations, fleet.catalog, pods, now, pools=pools, leaving=leaving)
-        return dataclasses.replace(snapshot, usage={pool.name: fleet.usage(pool) for pool in pools})
+        snapshot = take_snapshot(
+            karpenter.reservations, karpenter.catalog, pods, now, pools=pools, leaving=leaving
+        )
+        return dataclasses.replace(snapshot, usage={pool.name: karpenter.usage(pool) for pool in pools})
 
     def _takes_no_pods(self, node: Node) -> bool:
         """Return whether the node is starved itself, or is unregistered and has no NodeClaim."""
         unregistered = any(taint.key == UNREGISTERED for taint in node.taints)
-        return bool(starved_daemons(self._fleet.reservations.of(node))) or (
+        return bool(starved_daemons(self._karpenter.reservations.of(node))) or (
             unregistered and claim_of(self._cluster, node) is None
         )
 
@@ -244,9 +248,7 @@ class CapacityPlanner:
         """Return the solver's reason, unless it was given no pool to launch in."""
         if batch.snapshot is None or batch.snapshot.pools:
             return message
-        return (
-            f"no NodePool is Ready and has its instance types in {self._fleet.catalog.source} (see --catalog)"
-        )
+        return f"no NodePool is Ready and has its instance types in {self._karpenter.catalog.source} (see --catalog)"
 
     def _launch(
         self, batch: CapacityRound, snapshot: Snapshot, launches: Sequence[Launch], now: Instant
@@ -258,7 +260,7 @@ class CapacityPlanner:
             # Take an unused name. A claim for the same pods may exist already, and have been filled by other
             # pods.
             names = (name_for(pool, [*uids, str(number)]) for number in count())
-            name = next(name for name in names if name not in self._fleet.claims)
+            name = next(name for name in names if name not in self._karpenter.claims)
             if objection := self._log.objection(pool, name, now, beside=len(creates)):
                 batch.refusals |= {pod.node: objection for pod in launch.pods}
             else:
@@ -270,7 +272,7 @@ class CapacityPlanner:
         replaced = [batch.replacing[node] for node in sources if node in batch.replacing]
         short = replaced[0][1] if replaced else {}
         left = minus(requests_of(launch.pods), short)
-        labels = custom_labels(launch.offering.labels, pool.requirements, self._fleet.catalog)
+        labels = custom_labels(launch.offering.labels, pool.requirements, self._karpenter.catalog)
         manifest = claim_manifest(
             pool,
             name,

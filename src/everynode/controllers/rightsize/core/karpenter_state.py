@@ -30,7 +30,7 @@ def allowed_types(claim: NodeClaim) -> tuple[str, ...]:
     return next((each.values for each in lists), ())
 
 
-class KarpenterFleet:
+class KarpenterState:
     """Indexes that connect pools, claims and nodes, and the catalog that gives their sizes."""
 
     def __init__(self, reservations: ReservationCache, catalog: Catalog, scope: Scope) -> None:

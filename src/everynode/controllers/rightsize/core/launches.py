@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterState
 from everynode.controllers.rightsize.core.marks import mark_annotations
 from everynode.model.catalog import Catalog
 from everynode.model.fingerprints import digest
@@ -100,12 +100,12 @@ def claim_manifest(
 class LaunchLog:
     """Reads and writes each pool's log of recent launches."""
 
-    def __init__(self, fleet: KarpenterFleet, cap: int) -> None:
-        self._fleet, self._cap = fleet, cap
+    def __init__(self, karpenter: KarpenterState, cap: int) -> None:
+        self._karpenter, self._cap = karpenter, cap
 
     def plan_start(self, name: str) -> Plan:
         """Give the pool an empty log if it has none. The log tells `everynode fix` that rightsize runs."""
-        pool = self._fleet.pools.get(name)
+        pool = self._karpenter.pools.get(name)
         if pool is None or LAUNCH_LOG in pool.annotations:
             return Plan()
         return Plan([[_store(pool, (), "start its log of launches")]])
@@ -113,7 +113,7 @@ class LaunchLog:
     def awaits_watch(self, pool: NodePool, now: Instant) -> bool:
         """Return whether a claim may exist that the cache lacks, so that the pool's usage is not known."""
         return any(
-            abs(now - each.at) < CLAIM_SHOWS_WITHIN and each.claim not in self._fleet.claims
+            abs(now - each.at) < CLAIM_SHOWS_WITHIN and each.claim not in self._karpenter.claims
             for each in logged_launches(pool)
         )
 

@@ -11,7 +11,7 @@ Every step is worked out from the mark and the cache, so a new leader carries on
 
 from collections.abc import Sequence
 
-from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterState
 from everynode.controllers.rightsize.core.marks import delete_with_event, restore_mark, unmark
 from everynode.controllers.rightsize.core.miscounts import Miscounts
 from everynode.model.karpenter import INITIALIZED, LAUNCHED, NODE_CLAIM, NodeClaim, NodePool
@@ -38,9 +38,9 @@ _KEPT_FOR_REPAIRS = 2 * STARTUP_TIMEOUT
 class MarkedClaims:
     """Plans for one marked claim at a time."""
 
-    def __init__(self, fleet: KarpenterFleet, miscounts: Miscounts) -> None:
-        self._fleet, self._miscounts = fleet, miscounts
-        self._deletions = Expectations(fleet.cluster, (NODE_CLAIM,), lambda _pending, _seen: None)
+    def __init__(self, karpenter: KarpenterState, miscounts: Miscounts) -> None:
+        self._karpenter, self._miscounts = karpenter, miscounts
+        self._deletions = Expectations(karpenter.cluster, (NODE_CLAIM,), lambda _pending, _seen: None)
         """The deletions that use a pool's budget, and that the watch has not shown yet."""
 
     def record_outcomes(self, outcomes: Sequence[Outcome], now: Instant) -> None:
@@ -48,14 +48,14 @@ class MarkedClaims:
 
     def plan(self, claim: NodeClaim, mark: RightsizeMark, now: Instant) -> Plan:
         """Return the next write for the claim, or for a claim that it replaces."""
-        pool = self._fleet.pools.get(claim.pool)
+        pool = self._karpenter.pools.get(claim.pool)
         if pool is None:
             return self._release(claim, "its NodePool has gone")
         wake_at = now + RECHECK_AFTER
         if deletion := self._next_deletion(claim, mark, now):
             return Plan([[deletion]], wake_at=wake_at)
         if not (why := self._why_release(claim, mark, pool, now)):
-            return Plan([restore_mark(self._fleet.node_of(claim))], wake_at=wake_at)
+            return Plan([restore_mark(self._karpenter.node_of(claim))], wake_at=wake_at)
         # Keep the mark while an earlier deletion in the pool has not shown in the watch. The replaced claim
         # may be waiting only for that.
         if any(self._budget_is_unknown(old, now) for old in (claim, *self._replaced(mark))):
@@ -70,13 +70,13 @@ class MarkedClaims:
         return self._release(claim, why)
 
     def _replaced(self, mark: RightsizeMark) -> list[NodeClaim]:
-        claims = filter(None, map(self._fleet.claims.get, mark.replaces))
+        claims = filter(None, map(self._karpenter.claims.get, mark.replaces))
         return [claim for claim in claims if claim.deleted is None]
 
     def _next_deletion(self, claim: NodeClaim, mark: RightsizeMark, now: Instant) -> Delete | None:
         """Return the deletion of a claim that this one replaces, or of this one if it is of no use."""
-        fleet, replaced = self._fleet, self._replaced(mark)
-        if claim.reached(INITIALIZED) is None and not fleet.workloads_on(claim):
+        karpenter, replaced = self._karpenter, self._replaced(mark)
+        if claim.reached(INITIALIZED) is None and not karpenter.workloads_on(claim):
             if claim.reached(LAUNCHED) is None and now >= claim.created + LAUNCHES_WITHIN:
                 return delete_with_event(
                     claim, f"Karpenter has not launched it after {format_duration(LAUNCHES_WITHIN)}"
@@ -85,14 +85,14 @@ class MarkedClaims:
                 return delete_with_event(
                     claim, f"it has no working node after {format_duration(STARTUP_TIMEOUT)}"
                 )
-            if mark.purpose is MarkPurpose.SWAP and any(map(fleet.workloads_on, replaced)):
+            if mark.purpose is MarkPurpose.SWAP and any(map(karpenter.workloads_on, replaced)):
                 return delete_with_event(
                     claim, f"{replaced[0].name}, which it was to replace, already runs workloads"
                 )
         # Until the launch has succeeded, a node that is too small is better than none.
         for old in replaced if claim.reached(LAUNCHED) else ():
             why = f"it is too small, and {claim.name} replaces it"
-            if mark.purpose is MarkPurpose.SWAP and fleet.is_new(old, now):
+            if mark.purpose is MarkPurpose.SWAP and karpenter.is_new(old, now):
                 return delete_with_event(old, why)
             if deletion := self._delete_if_empty(old, why, now):
                 return deletion
@@ -100,7 +100,7 @@ class MarkedClaims:
 
     def _budget_is_unknown(self, claim: NodeClaim, now: Instant) -> bool:
         """Return whether one of our deletions in the claim's pool has yet to show in the watch."""
-        pool = self._fleet.pools.get(claim.pool)
+        pool = self._karpenter.pools.get(claim.pool)
         if pool is None:
             return False
         # Called only to drop the expired deletions. One with an unknown result is then planned again.
@@ -109,15 +109,17 @@ class MarkedClaims:
 
     def _is_empty(self, claim: NodeClaim) -> bool:
         """Return whether the claim has a node with no workloads, which nobody else has asked to keep."""
-        node = self._fleet.node_of(claim)
-        return node is not None and not self._fleet.workloads_on(claim) and not marked_do_not_disrupt(node)
+        node = self._karpenter.node_of(claim)
+        return (
+            node is not None and not self._karpenter.workloads_on(claim) and not marked_do_not_disrupt(node)
+        )
 
     def _delete_if_empty(self, claim: NodeClaim, why: str, now: Instant) -> Delete | None:
         """Return the claim's deletion if its node has no workloads, and its pool's budgets allow that."""
-        pool = self._fleet.pools.get(claim.pool)
+        pool = self._karpenter.pools.get(claim.pool)
         if pool is None or not self._is_empty(claim) or self._budget_is_unknown(claim, now):
             return None
-        if remaining_budget(self._fleet.cluster, pool, "Empty", now) < 1:
+        if remaining_budget(self._karpenter.cluster, pool, "Empty", now) < 1:
             return None
         deletion = delete_with_event(claim, why)
         self._deletions.expect(pool, deletion, now)
@@ -125,8 +127,8 @@ class MarkedClaims:
 
     def _why_release(self, claim: NodeClaim, mark: RightsizeMark, pool: NodePool, now: Instant) -> str:
         """Return why Karpenter may disrupt the claim's node again, or an empty string if it may not."""
-        fleet, initialized = self._fleet, claim.reached(INITIALIZED)
-        node, workloads = fleet.node_of(claim), fleet.workloads_on(claim)
+        karpenter, initialized = self._karpenter, claim.reached(INITIALIZED)
+        node, workloads = karpenter.node_of(claim), karpenter.workloads_on(claim)
         if node is None or initialized is None:
             return ""
         drifted = _has_drifted(claim)
@@ -156,14 +158,14 @@ class MarkedClaims:
 
     def _repairs_wait(self) -> bool:
         """Return whether a repair still counts on the room that was launched for it."""
-        answers = map(capacity_answer_of, self._fleet.requesting_nodes())
+        answers = map(capacity_answer_of, self._karpenter.requesting_nodes())
         return any(answer is not None and not answer.refusal for answer in answers)
 
     def _release(self, claim: NodeClaim, why: str) -> Plan:
         event = EventSpec(
             NODE_CLAIM, claim, "ConsolidationAllowed", f"Removed the mark of {claim.name}: {why}"
         )
-        *others, last = self._fleet.marked(claim)
+        *others, last = self._karpenter.marked(claim)
         return Plan([*([unmark(each, why)] for each in others), [unmark(last, why, (event,))]])
 
 

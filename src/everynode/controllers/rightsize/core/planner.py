@@ -10,7 +10,7 @@ and `LaunchLog` caps each pool's launches.
 from collections.abc import Sequence
 
 from everynode.controllers.rightsize.core.capacity import CapacityPlanner
-from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterState
 from everynode.controllers.rightsize.core.launches import LaunchLog
 from everynode.controllers.rightsize.core.marked_claims import MarkedClaims
 from everynode.controllers.rightsize.core.miscounts import Miscounts
@@ -36,19 +36,19 @@ class RightsizePlanner:
     """
 
     def __init__(self, reservations: ReservationCache, catalog: Catalog, scope: Scope, cap: int) -> None:
-        self.fleet = KarpenterFleet(reservations, catalog, scope)
-        self.log = LaunchLog(self.fleet, cap)
-        self.capacity = CapacityPlanner(self.fleet, self.log)
+        self.karpenter = KarpenterState(reservations, catalog, scope)
+        self.log = LaunchLog(self.karpenter, cap)
+        self.capacity = CapacityPlanner(self.karpenter, self.log)
         miscounts = Miscounts(reservations, scope)
-        self._swaps = SwapPlanner(self.fleet, miscounts, self.log)
-        self._marked = MarkedClaims(self.fleet, miscounts)
+        self._swaps = SwapPlanner(self.karpenter, miscounts, self.log)
+        self._marked = MarkedClaims(self.karpenter, miscounts)
 
     def plan(self, name: str, now: Instant) -> Plan:
         """Return the next writes for the named claim."""
-        claim = self.fleet.claims.get(name)
+        claim = self.karpenter.claims.get(name)
         if claim is None or claim.deleted is not None:
             return Plan()
-        mark = next(map(mark_of, self.fleet.marked(claim)), None)
+        mark = next(map(mark_of, self.karpenter.marked(claim)), None)
         return self._marked.plan(claim, mark, now) if mark else self._swaps.plan(claim, now)
 
     def record_outcomes(self, outcomes: Sequence[Outcome], now: Instant) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet, allowed_types
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterState, allowed_types
 from everynode.controllers.rightsize.core.miscounts import Miscount, Miscounts
 from everynode.model.catalog import InstanceType
 from everynode.model.karpenter import NodeClaim, NodePool
@@ -54,15 +54,15 @@ class ClaimSizing:
 
     def __init__(
         self,
-        fleet: KarpenterFleet,
+        karpenter: KarpenterState,
         miscounts: Miscounts,
         claim: NodeClaim,
         pool: NodePool,
         waiting: Iterable[Pod],
     ) -> None:
-        self._fleet, self._miscounts, self._claim = fleet, miscounts, claim
-        self._pool = fleet.with_observed_sizes(pool)
-        self._labels = {OS: "linux", **claimed_node(claim, pool, fleet.catalog).labels}
+        self._karpenter, self._miscounts, self._claim = karpenter, miscounts, claim
+        self._pool = karpenter.with_observed_sizes(pool)
+        self._labels = {OS: "linux", **claimed_node(claim, pool, karpenter.catalog).labels}
         self._static_pods = miscounts.static_pods(pool)
         alike = Counter(pod.requirements for pod in waiting)
         self._waiting = [
@@ -73,12 +73,12 @@ class ClaimSizing:
 
     def launched(self) -> TypeFit | None:
         """Return the fit of the machine that Karpenter has launched, or None if there is none yet."""
-        allocatable = self._fleet.allocatable(self._claim)
+        allocatable = self._karpenter.allocatable(self._claim)
         return self._fit({}, allocatable) if allocatable else None
 
     def listed(self) -> dict[InstanceType, TypeFit]:
         """Return the fit of each of the claim's instance types that is in the catalog, cheapest first."""
-        found = (self._fleet.catalog.find(name, self._labels) for name in allowed_types(self._claim))
+        found = (self._karpenter.catalog.find(name, self._labels) for name in allowed_types(self._claim))
         return {
             # Karpenter has checked that the claim's requests fit, and knows the node class better than we do.
             each: self._fit(
@@ -89,7 +89,7 @@ class ClaimSizing:
         }
 
     def _fit(self, labels: dict[str, str], allocatable: Resources) -> TypeFit:
-        claim, reservations = self._claim, self._fleet.reservations
+        claim, reservations = self._claim, self._karpenter.reservations
         node = simulated_node(claim.name, {**self._labels, **labels}, claim.taints, allocatable)
         node = replace(node, created=claim.created - _RECENT_UPDATE)
         found = self._miscounts.on(node, self._pool, claim.created)
@@ -103,7 +103,7 @@ class ClaimSizing:
         daemons = total(daemon.requirements.requests for daemon in eligible)
         counted_daemons = daemons.get(PODS, 0) - sum(each.uncounted.get(PODS, 0) for each in found)
         pods = max(1, claim.requests[PODS] - counted_daemons) if PODS in claim.requests else None
-        in_scope = any(self._fleet.scope.covers_daemonset(daemon.daemonset) for daemon in eligible)
+        in_scope = any(self._karpenter.scope.covers_daemonset(daemon.daemonset) for daemon in eligible)
         # With several pods, the guard sends one to another node, which costs less than a larger type.
         static = self._static_pods if pods == 1 and in_scope and not ignored else {}
         fixed, need, workloads = total((daemons, static)), {}, {}

@@ -13,7 +13,7 @@ recent attempts to create a claim. Each attempt is written there first, so the h
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from everynode.controllers.rightsize.core.karpenter_state import KarpenterFleet, allowed_types
+from everynode.controllers.rightsize.core.karpenter_state import KarpenterState, allowed_types
 from everynode.controllers.rightsize.core.launches import (
     LaunchLog,
     claim_manifest,
@@ -56,8 +56,13 @@ _SAME_COMMAND = 5.0
 class SwapPlanner:
     """Plans for one claim at a time. `MarkedClaims` deletes the original once its successor is launched."""
 
-    def __init__(self, fleet: KarpenterFleet, miscounts: Miscounts, log: LaunchLog) -> None:
-        self._fleet, self._cluster, self._miscounts, self._log = fleet, fleet.cluster, miscounts, log
+    def __init__(self, karpenter: KarpenterState, miscounts: Miscounts, log: LaunchLog) -> None:
+        self._karpenter, self._cluster, self._miscounts, self._log = (
+            karpenter,
+            karpenter.cluster,
+            miscounts,
+            log,
+        )
         self._leaving = self._cluster.index(NODE, lambda node: is_being_removed(node) or None)
         self._reported: set[str] = set()
         """The claims that have had their `RightsizeBlocked` Event."""
@@ -67,7 +72,7 @@ class SwapPlanner:
 
     def plan(self, claim: NodeClaim, now: Instant) -> Plan:
         """Return the writes that swap the claim, if it is new and too small."""
-        pool = self._fleet.pools.get(claim.pool)
+        pool = self._karpenter.pools.get(claim.pool)
         if pool is None or not self._may_swap(claim, pool, now):
             return Plan()
         if self._repeats_stopped_replacement(claim):
@@ -77,16 +82,16 @@ class SwapPlanner:
             return Plan()
         wait = Plan(wake_at=now + RECHECK_AFTER)
         name = name_for(pool, [claim.uid])
-        if name in self._fleet.claims:
+        if name in self._karpenter.claims:
             return wait
-        sizing = ClaimSizing(self._fleet, self._miscounts, claim, pool, self._waiting_pods())
+        sizing = ClaimSizing(self._karpenter, self._miscounts, claim, pool, self._waiting_pods())
         launched = sizing.launched()
         fits = [launched] if launched else list(sizing.listed().values())
         small = next((fit for fit in fits if fit.short), None)
         if small is None:
             ignored = next((why for fit in fits for why in fit.ignored), None)
             return self._blocked(claim, f"Not sizing {claim.name} for {ignored}", now) if ignored else wait
-        if not self._fleet.scope.covers_node(small.node):
+        if not self._karpenter.scope.covers_node(small.node):
             return Plan()
         if self._log.awaits_watch(pool, now):
             return Plan(wake_at=now + 0.2)
@@ -115,7 +120,7 @@ class SwapPlanner:
         return (
             pool.grows
             and not claim.ours
-            and self._fleet.is_new(claim, now)
+            and self._karpenter.is_new(claim, now)
             and claim.annotations.get(KARPENTER_POOL_HASH)
             in (None, pool.annotations.get(KARPENTER_POOL_HASH))
             and all(each.claim != claim.name for each in logged_launches(pool))
@@ -147,7 +152,7 @@ class SwapPlanner:
     def _within_limits(
         self, pool: NodePool, types: Mapping[InstanceType, TypeFit], without: NodeClaim | None
     ) -> Mapping[InstanceType, TypeFit]:
-        usage = self._fleet.usage(pool, without) if pool.limits else {}
+        usage = self._karpenter.usage(pool, without) if pool.limits else {}
         return {
             each: fit
             for each, fit in types.items()
@@ -172,7 +177,7 @@ class SwapPlanner:
         manifest = claim_manifest(
             pool,
             name,
-            custom_labels(claim.labels, claim.requirements, self._fleet.catalog),
+            custom_labels(claim.labels, claim.requirements, self._karpenter.catalog),
             requirements,
             larger(claim.requests, next(iter(types.values())).need),
             purpose=MarkPurpose.SWAP,
@@ -240,7 +245,7 @@ class SwapPlanner:
         self, claim: NodeClaim, pool: NodePool, any_known: bool, enough: Mapping[InstanceType, TypeFit]
     ) -> str:
         if not any_known:
-            return f"{self._fleet.catalog.source} has none of its instance types; give one with --catalog"
+            return f"{self._karpenter.catalog.source} has none of its instance types; give one with --catalog"
         if not enough:
             return f"none of its {len(allowed_types(claim))} instance types is known to be large enough"
         if not _meets_min_values(claim, enough):

@@ -33,7 +33,7 @@ _LONGEST_BACKOFF = 10.0
 _MOST_RESENDS = 3
 
 
-class _Stage(Enum):
+class _BindingStage(Enum):
     """How far a binding has come."""
 
     WRITING = auto()
@@ -56,7 +56,7 @@ class _Attempt:
     node: str
     provisions: Sequence[Provision]
     why: str
-    stage: _Stage = _Stage.WRITING
+    stage: _BindingStage = _BindingStage.WRITING
     resends: int = 0
     deadline: Instant = 0.0
 
@@ -102,7 +102,9 @@ class PodBinder:
         node = assumed and self._cluster.nodes.get(assumed.node)
         # Skip a pod with claims: it may have been waiting for its volumes, with no Binding sent yet.
         if node and not pod.claims and filter_node(pod.requirements, node) is None:
-            self._attempts[pod.key] = _Attempt(pod, node.name, (), "it has room", _Stage.RESENDING, resends=1)
+            self._attempts[pod.key] = _Attempt(
+                pod, node.name, (), "it has room", _BindingStage.RESENDING, resends=1
+            )
             self.recheck(pod.key)
 
     def forget(self, key: Key) -> None:
@@ -144,7 +146,7 @@ class PodBinder:
             attempt = self._attempts.get(key)
             if attempt is None:
                 self._requeue(key)
-            elif attempt.stage is not _Stage.BACKING_OFF and (task := self._advance(attempt, now)):
+            elif attempt.stage is not _BindingStage.BACKING_OFF and (task := self._advance(attempt, now)):
                 return task
         return self._failure_reports.pop() if self._failure_reports else None
 
@@ -152,13 +154,13 @@ class PodBinder:
         """Move an attempt on if it can be, and return its Binding if that is now due."""
         ledger = self._cluster.ledger
         if ledger.get(attempt.pod) is None:
-            if attempt.stage in (_Stage.SENT, _Stage.RESENDING):
+            if attempt.stage in (_BindingStage.SENT, _BindingStage.RESENDING):
                 self._fail(attempt, now)
                 return None
             ledger.assume(attempt.pod, attempt.node, now + _ASSUME_TTL)
-        if attempt.stage is _Stage.RESENDING and attempt.deadline <= now:
+        if attempt.stage is _BindingStage.RESENDING and attempt.deadline <= now:
             return self._bind(attempt)
-        if attempt.stage is not _Stage.AWAITING_VOLUMES:
+        if attempt.stage is not _BindingStage.AWAITING_VOLUMES:
             return None
         if error := self._volume_error(attempt, now):
             self._fail(attempt, now, f"binding volumes: {error}")
@@ -166,7 +168,7 @@ class PodBinder:
         return self._bind(attempt) if self._volumes_bound(attempt) else None
 
     def _bind(self, attempt: _Attempt) -> Task:
-        attempt.stage, pod = _Stage.WRITING, attempt.pod
+        attempt.stage, pod = _BindingStage.WRITING, attempt.pod
         if attempt.provisions:
             self._forget_assumed_volumes(attempt)
         event = EventSpec(POD, pod, "Scheduled", f"Successfully assigned {pod.key} to {attempt.node}")
@@ -180,11 +182,11 @@ class PodBinder:
             return
         if outcome.result is Result.UNKNOWN and attempt.resends < _MOST_RESENDS:
             delay = exponential_backoff(attempt.resends, first=1.0, longest=_LONGEST_BACKOFF)
-            attempt.stage, attempt.deadline = _Stage.RESENDING, now + delay
+            attempt.stage, attempt.deadline = _BindingStage.RESENDING, now + delay
             attempt.resends += 1
             self._timers.at(attempt.deadline, partial(self.recheck, key))
         elif attempt.resends or outcome.result not in (Result.REFUSED, Result.SKIPPED):
-            attempt.stage = _Stage.SENT
+            attempt.stage = _BindingStage.SENT
         else:
             self._fail(attempt, now, _refusal_message("Binding rejected", outcome))
 
@@ -196,7 +198,7 @@ class PodBinder:
         if failure is not None:
             self._fail(attempt, now, _refusal_message("binding volumes", failure))
             return
-        attempt.stage, attempt.deadline = _Stage.AWAITING_VOLUMES, now + _VOLUME_TIMEOUT
+        attempt.stage, attempt.deadline = _BindingStage.AWAITING_VOLUMES, now + _VOLUME_TIMEOUT
         self._timers.at(attempt.deadline, partial(self.recheck, key))
         self.recheck(key)
 
@@ -235,7 +237,7 @@ class PodBinder:
                 del self._attempts[key]
                 self._requeue(key)
 
-        attempt.stage = _Stage.BACKING_OFF
+        attempt.stage = _BindingStage.BACKING_OFF
         self._forget_assumed_volumes(attempt)
         self._cluster.ledger.forget(attempt.pod)
         failures = self._failures[key] = self._failures.get(key, 0) + 1

@@ -32,7 +32,7 @@ TAINTED_FOR = 1.0
 """The seconds between tainting a node and rechecking it, so that bindings in flight can complete."""
 
 
-class _Obstacle(NamedTuple):
+class _DrainObstacle(NamedTuple):
     """Why a command's drain cannot start. A `final` obstacle cancels the command, and others delay it."""
 
     why: str
@@ -119,29 +119,29 @@ class CommandProgress:
             if objection := self._rules.objection_to_drain(running.reason, each):
                 yield f"{each.node.name} must stay, because {objection}"
 
-    def _obstacles(self, running: _RunningCommand) -> Iterator[_Obstacle]:
+    def _obstacles(self, running: _RunningCommand) -> Iterator[_DrainObstacle]:
         """Yield what keeps the drain from starting. The checks that need the solver come last."""
         context = self._context
         for name in running.command.replacements:
             if why := context.destinations.why_not_ready(name):
-                yield _Obstacle(why, final=False)
+                yield _DrainObstacle(why, final=False)
         for pool in sorted({each.pool.name for each in running.members}):
             nodes = [each.node.name for each in running.members if each.pool.name == pool]
             if not context.budgets[pool].allows_drain(running.reason.in_budgets, nodes):
                 # If replacements have been launched already, wait for the budget instead of cancelling.
-                yield _Obstacle(
+                yield _DrainObstacle(
                     f"the budgets of NodePool {pool} are used up", not running.command.replacements
                 )
         pods = pods_to_move(self._state, running.nodes)
         for pod in pods:
             if pod.uid not in self._destination_of:
-                yield _Obstacle(f"pod {pod.key} would have no room elsewhere")
+                yield _DrainObstacle(f"pod {pod.key} would have no room elsewhere")
         for name in sorted({self._destination_of[pod.uid] for pod in pods}):
             if why := context.destinations.why_not_ready(name):
-                yield _Obstacle(why, final=False)
+                yield _DrainObstacle(why, final=False)
         if running.reason is RemovalReason.UNDERUTILIZED and not self._fit_as_scheduled(pods):
             starting = any(self._state.is_starting(each, context.now) for each in self._state.claims.values())
-            yield _Obstacle("its pods fit only if the scheduler follows the plan", final=not starting)
+            yield _DrainObstacle("its pods fit only if the scheduler follows the plan", final=not starting)
 
     @cached_property
     def _destination_of(self) -> dict[str, str]:
