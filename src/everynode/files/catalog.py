@@ -148,7 +148,7 @@ def _rows(text: str, source: str, required: Sequence[str]) -> Iterator[_Row]:
         if count >= MOST_ROWS:
             raise CannotRun(f"{source}: a catalog is limited to {MOST_ROWS:,} rows")
         is_header = all(_column(cell) == title for cell, title in zip(cells, header, strict=False))
-        if not any(cells) or cells[0].startswith("#") or is_header:
+        if not any(cells) or cells[0].startswith(("#", "```")) or is_header:
             continue
         if any(cells[len(header) :]):
             raise CannotRun(
@@ -237,7 +237,14 @@ def _price(cell: str, decimal: str) -> float | None:
     """Return the price in a cell, or None if the cell says that it is unknown."""
     if cell.lower() == _UNKNOWN_PRICE:
         return None
-    price = _plain(_CURRENCY.sub("", cell).strip(), decimal)
+    written = _CURRENCY.sub("", cell).strip()
+    # Where other prices are like 0,096, a price of 1.152 is as likely to be typed by hand as to be 1152.
+    grouping = {",": ".", ".": ","}.get(decimal)
+    if grouping and written.count(grouping) == 1 and re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", written):
+        raise ValueError(
+            f"the {grouping!r} in {cell!r} could mark decimals or thousands; use one decimal mark"
+        )
+    price = _plain(written, decimal)
     if not re.fullmatch(r"\+?([0-9]{1,12}\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?", price):
         raise ValueError(f"the price {cell[:60]!r} is not an amount such as 0.17")
     return float(price)

@@ -165,11 +165,21 @@ def _yaml_documents(text: bytes, source: str, first_line: int) -> Iterator[Docum
             if content is not None:
                 yield _document(line, Raw(msgspec.json.encode(content)))
     except yaml.MarkedYAMLError as error:
-        line = first_line + (error.problem_mark.line if error.problem_mark else 0)
-        hint = "; render templates first, as `helm template` does" if b"{{" in text else ""
+        index = error.problem_mark.line if error.problem_mark else 0
+        line, hint = first_line + index, _yaml_hint(text, index)
         raise CannotRun(f"{source}, line {line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = first_line + text.count(b"\n", 0, error.position)
         raise CannotRun(f"{source}, line {line}: not valid YAML: {error.reason}") from None
     except (ValueError, OverflowError):
         raise CannotRun(f"{source}, line {line}: has a value that JSON cannot hold") from None
+
+
+def _yaml_hint(text: bytes, line: int) -> str:
+    """Return the likely cause of a YAML error on this zero-based line, if the parser would not name it."""
+    near = b"\n".join(text.split(b"\n", line + 1)[max(0, line - 1) : line + 1])
+    if "\N{NO-BREAK SPACE}".encode() in near:
+        return "; replace the no-break space there with an ordinary one"
+    if re.search(rb"^ *\t", near, re.MULTILINE):
+        return "; indent with spaces, not tabs"
+    return "; render templates first, as `helm template` does" if b"{{" in text else ""

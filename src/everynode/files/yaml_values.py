@@ -99,13 +99,13 @@ class _Builder:
             # Until the collection ends, give its anchor a size over the limit, so it cannot contain itself.
             self._anchors[start.anchor] = (None, MOST_ALIASED_VALUES + 1)
         if type(start) is yaml.MappingStartEvent:
-            return self._mapping(self._next(), depth)
+            return self._mapping(self._next(), depth, bool(start.flow_style))
         items = []
         while type(event := self._next()) is not yaml.SequenceEndEvent:
             items.append(self.value(event, depth + 1))
         return items
 
-    def _mapping(self, event: Any, depth: int) -> dict[str, Any]:
+    def _mapping(self, event: Any, depth: int, in_braces: bool = False) -> dict[str, Any]:
         """Return the mapping whose first key is `event`, with any `<<` merges applied."""
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
@@ -116,7 +116,11 @@ class _Builder:
             if depth == 1 and key in own and _begins_another(key, own):
                 self._next_object = event
                 break
-            value = self.value(self._next(), depth + 1)
+            value = self.value(first := self._next(), depth + 1)
+            if value is None and in_braces and _is_mistyped_pair(event, first):
+                raise _error(
+                    "a key has no value; write a space after a colon, and decimals with a point", event
+                )
             if key is _MERGE:
                 merged |= _merged(value, event)
             else:
@@ -134,6 +138,13 @@ class _Builder:
         if not isinstance(key, str):
             raise _error("a key is not text", event)
         return key
+
+
+def _is_mistyped_pair(key: Any, value: Any) -> bool:
+    """Return whether a key without a value is a slip such as `{cpu:1}`, or the `5` of `{cpu: 0,5}`."""
+    if type(key) is not yaml.ScalarEvent or type(value) is not yaml.ScalarEvent or value.value:
+        return False
+    return bool(key.implicit[0]) and (":" in key.value or key.value[:1].isdigit())
 
 
 def _begins_another(repeated: str, own: dict[str, Any]) -> bool:

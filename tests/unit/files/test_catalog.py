@@ -49,6 +49,7 @@ SAVED = {
     'large,"$1,234.50",7.5,64Gi,"1,100",2.00,"65,536",\n',
     "German": HEADER.replace(",", ";") + "\nsmall;0,125 €;1930m;3055Mi;29;;2.048;true\n"
     "large;1.234,50 €;7,5;64Gi;1.100;2;65.536;\n",
+    "copied with its Markdown fence": f"```csv\n{CLEAN}```\n",
     "two exports joined": CLEAN + CLEAN,
 }
 
@@ -84,6 +85,8 @@ REFUSED = {
     "line 3: the price 'nan'": BASE + "a,1,1,1Gi\nb,nan,1,1Gi",
     "the price '-1'": BASE + "a,-1,1,1Gi",
     "could mark decimals or thousands": BASE + 'a,"1,234",1,1Gi',
+    "'1.152' could mark decimals or thousands": BASE + 'a,"0,096",1,1Gi\nb,1.152,1,1Gi',
+    "'1,152' could mark decimals or thousands": BASE + 'a,0.096,1,1Gi\nb,"1,152",1,1Gi',
     "cpu: 'two' is not a quantity": BASE + "a,1,two,1Gi",
     "give it a unit": BASE + "a,1,1,16",
     "has 5 cells, but the header has 4": BASE + "a,0,5,1,1Gi",

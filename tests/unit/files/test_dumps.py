@@ -241,6 +241,13 @@ BAD = {
         f"line {len(YAML.splitlines()) + 1}: Pod",
     ),
     "broken yaml": ("kind: Pod\nmetadata:\n\tname: x\n", "line 3: not valid YAML"),
+    "a tab": ("kind: Pod\nmetadata:\n\tname: x\n", "indent with spaces"),
+    "a no-break space": ("kind:\N{NO-BREAK SPACE}Pod\nmetadata: {name: p}\n", "replace the no-break space"),
+    "no space after a colon": ("kind: Pod\nmetadata: {name: p, namespace:shop}\n", "a key has no value"),
+    "a decimal comma": (
+        "kind: Pod\nmetadata: {name: p}\nspec: {overhead: {cpu: 0,5}}\n",
+        "line 3: not valid YAML: a key has no value",
+    ),
     "a helm template": ("kind: Pod\nmetadata:\n  {{- toYaml . }}\n  a: b\n", "render templates first"),
     "a bad quantity": (
         JSON.replace('"1"', '"1 core"'),
