@@ -4,6 +4,7 @@ everynode keeps room free on each node for a DaemonSet's pod before that pod exi
 pod's size. The resulting `Daemon` is what `daemon_reservation.py` reserves room for.
 """
 
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -156,3 +157,9 @@ def _size(requirements: PodRequirements) -> tuple[object, ...]:
         requirements.priority,
         requirements.claimed_resources,
     )
+
+
+def rollback_command(daemonset: DaemonSet, revision: int) -> str:
+    """Return the command that rolls the DaemonSet back. It names the revision, so it is safe to repeat."""
+    target, namespace = f"daemonset/{daemonset.name}", daemonset.namespace
+    return shlex.join(("kubectl", "rollout", "undo", target, "-n", namespace, f"--to-revision={revision}"))

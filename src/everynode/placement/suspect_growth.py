@@ -4,7 +4,6 @@ Such an update stalls on the first full node, which limits the damage. Making ro
 to the next node, and so evict pods across the whole cluster. The right remedy is to roll it back.
 """
 
-import shlex
 from dataclasses import dataclass
 
 from everynode.cache.store import Store
@@ -13,7 +12,7 @@ from everynode.model.nodes import Node
 from everynode.model.pods import POD
 from everynode.model.quantities import CPU, MEMORY, format_amount
 from everynode.placement.admission import admitted_requirements
-from everynode.placement.daemons import matching_revisions
+from everynode.placement.daemons import matching_revisions, rollback_command
 
 SUSPECT_FACTOR = 3
 ALWAYS_MODEST = {CPU: 500, MEMORY: 512 * 2**20}
@@ -40,10 +39,7 @@ class SuspectGrowth:
 
     @property
     def rollback_command(self) -> str:
-        target, namespace = f"daemonset/{self.daemonset.name}", self.daemonset.namespace
-        return shlex.join(
-            ["kubectl", "rollout", "undo", target, "-n", namespace, f"--to-revision={self.revision}"]
-        )
+        return rollback_command(self.daemonset, self.revision)
 
 
 def suspect_growth(cluster: Store, daemonset: DaemonSet, node: Node) -> SuspectGrowth | None:

@@ -148,6 +148,8 @@ BAD_UPDATES = {
     "node-too-small": container(resources={"requests": {"cpu": "2100m"}}),
     "added-later": container(resources={"requests": {"cpu": "1500m"}}),
     "expected-but-excluded": {"nodeSelector": {"tier": "first"}},
+    "create-refused": {"priorityClassName": "mistyped"},
+    "port-clash": container(ports=[{"containerPort": 8080, "hostPort": 8080}]),
 }
 
 
@@ -156,7 +158,7 @@ def test_the_rollback_cures_a_bad_update_of_a_daemonset(cluster, cause):
     stage = Stage(cluster, cause)
     stage.node({"tier": "first"}), stage.node()
     stage.daemon(cpu="150m", strategy=ALL_AT_ONCE, ready=2)
-    stage.deployment(cpu="1", replicas=2, ready=2)
+    stage.deployment(cpu="1", host_port=8080, replicas=2, ready=2)
     cluster.annotate("DaemonSet", "agent", {"everynode.io/expect-nodes": f"{POOL}={stage.name}"}, stage.name)
     let_pass()
     change_template(stage, **BAD_UPDATES[cause])

@@ -171,7 +171,7 @@ class Coverage:
             proof = f"With maxSurge {self._daemonset.max_surge}, an old pod stays until the new is available."
             return _missing(Problem(Cause.ROLLOUT_BLOCKED, summary, held, _NO_SURGE, evidence=(proof,)))
         if new is None:
-            return _missing(self.refusal) if self.refusal else _OUTDATED
+            return _missing(self._remedies.for_refusal(self.refusal)) if self.refusal else _OUTDATED
         missing = self._classifier.classify_surge_pod(node, new)
         if missing.obstacle is Obstacle.NO_ROOM and missing.room and missing.room.shortage.short:
             shortages = shortages_of(missing.room.shortage)
@@ -191,7 +191,7 @@ class Coverage:
             case MissingDaemon(obstacle=Obstacle.NODE_NOT_READY | Obstacle.NODE_NOT_INITIALIZED):
                 return self._on_unusable_node(node, missing.obstacle)
             case MissingDaemon(obstacle=Obstacle.REFUSED) if self.refusal:
-                return _missing(self.refusal)
+                return _missing(self._remedies.for_refusal(self.refusal))
             case MissingDaemon(obstacle=Obstacle.POD_NOT_SERVING, pod=Pod() as pod):
                 return self._bound(pod)
             case MissingDaemon(obstacle=Obstacle.MUST_PREEMPT, pod=Pod() as pod) if context.is_recent(
@@ -272,4 +272,5 @@ class Coverage:
                 return _starting("its controller to try again, now that what refused its pods is put right")
             when = format_instant(event.last_seen)
             earlier.append(f"A create was refused at {when}: {redact_env(event.message, daemonset)}")
-        return _missing(never_created(context, daemonset, DAEMONSET.name, since, *earlier), why)
+        problem = never_created(context, daemonset, DAEMONSET.name, since, *earlier)
+        return _missing(self._remedies.for_refusal(problem), why)

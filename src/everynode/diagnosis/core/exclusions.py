@@ -12,7 +12,6 @@ from collections.abc import Collection, Iterable
 from everynode.diagnosis.core.context import DiagnosisContext
 from everynode.diagnosis.core.eligibility_reasons import taint_miss, why_not_eligible
 from everynode.diagnosis.core.findings import Problem
-from everynode.diagnosis.core.remedies import rollback_command
 from everynode.diagnosis.core.wording import count, listing, natural_order, quoted
 from everynode.model.causes import Cause
 from everynode.model.daemonsets import EXPECT_NODES, DaemonSet
@@ -20,6 +19,7 @@ from everynode.model.node_removal import REMOVAL_TAINTS
 from everynode.model.nodes import Node
 from everynode.model.taints import Taint
 from everynode.placement.daemon_coverage import CoverageFall, near_miss, permanent_barring_taints
+from everynode.placement.daemons import rollback_command
 
 _MOST_TAINTS = 3
 
@@ -80,7 +80,7 @@ def expected_but_excluded(
     step, commands = _suggest_tolerations(taints) if taints else "", []
     if fall is not None and node.name in fall.before:
         step = f"Revision {fall.previous.number} covered this node. {step}".strip()
-        commands.append(rollback_command(daemonset, fall.previous))
+        commands.append(rollback_command(daemonset, fall.previous.number))
     return Problem(
         Cause.EXPECTED_BUT_EXCLUDED,
         f"The DaemonSet's template rules out a node that its {EXPECT_NODES} annotation demands.",
@@ -113,7 +113,7 @@ def coverage_lost(context: DiagnosisContext, daemonset: DaemonSet, fall: Coverag
         f"On {names[0]}, {_reasons(context, daemonset, context.cluster.nodes[names[0]])}.",
         "Roll the change back. If you meant to switch the daemon off, this becomes a note after an hour.",
         evidence=(f"The template changed {when}. Revision {fall.previous.number} covers {listing(names)}.",),
-        commands=(rollback_command(daemonset, fall.previous),),
+        commands=(rollback_command(daemonset, fall.previous.number),),
     )
 
 

@@ -10,6 +10,7 @@ from everynode.diagnosis.core.wording import count, kubectl, listing
 from everynode.model.causes import Cause
 from everynode.model.policies import NAMESPACE, PRIORITY_CLASS, RESOURCE_QUOTA, SERVICE_ACCOUNT
 from everynode.model.records import key_of
+from everynode.model.templates import Template
 from everynode.model.workloads import REPLICA_FAILURE, Workload
 from everynode.placement.admission import BUILT_IN_PRIORITIES
 from everynode.reconcile.pod_control import FAILED_CREATE
@@ -27,6 +28,10 @@ _ABSENT_ACCOUNT = (
 _ABSENT_CLASS = (
     "PriorityClass {name} does not exist.",
     "Create the PriorityClass, or correct priorityClassName in the template.",
+)
+_ABSENT_RUNTIME = (
+    "RuntimeClass {name} does not exist.",
+    "Create the RuntimeClass, or correct runtimeClassName in the template.",
 )
 _FULL_QUOTA = (
     "ResourceQuota {name} is exceeded.",
@@ -50,10 +55,7 @@ _RULES = {
     r'violates PodSecurity "(?P<name>[^"]+)": (?P<fields>.*)': _INSECURE,
     _NO_ACCOUNT: _ABSENT_ACCOUNT,
     _NO_CLASS: _ABSENT_CLASS,
-    r'RuntimeClass "(?P<name>[^"]+)" not found': (
-        "RuntimeClass {name} does not exist.",
-        "Create the RuntimeClass, or correct runtimeClassName in the template.",
-    ),
+    r'RuntimeClass "(?P<name>[^"]+)" not found': _ABSENT_RUNTIME,
     r'failed calling webhook "(?P<name>[^"]+)"': (
         "Admission webhook {name} does not answer, and fails closed.",
         "Bring the webhook's server back, or exempt this namespace from it.",
@@ -86,6 +88,18 @@ def refused(workload: Workload, message: str, source: str, what: str = "pod") ->
         advice,
         evidence=(f"{source}: {message}",),
     )
+
+
+def advice_on_changed_fields(before: Template, after: Template) -> set[str]:
+    """Return the advice of each kind of refusal that the change between these templates can have caused."""
+    old, new = before.requirements, after.requirements
+    changed = {
+        _ABSENT_ACCOUNT: old.service_account != new.service_account,
+        _ABSENT_CLASS: old.priority_class != new.priority_class,
+        _ABSENT_RUNTIME: before.spec().runtime_class_name != after.spec().runtime_class_name,
+        _INSECURE: bool(host_access(after)) and not host_access(before),
+    }
+    return {advice for (_, advice), differs in changed.items() if differs}
 
 
 def has_passed(context: DiagnosisContext, workload: Workload, message: str) -> bool:

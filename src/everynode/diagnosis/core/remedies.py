@@ -11,15 +11,18 @@ from functools import cached_property
 
 from everynode.diagnosis.core.context import DiagnosisContext
 from everynode.diagnosis.core.findings import Problem
-from everynode.diagnosis.core.wording import count, kubectl
+from everynode.diagnosis.core.refusals import advice_on_changed_fields
+from everynode.diagnosis.core.wording import count
 from everynode.model.causes import Cause
 from everynode.model.daemonsets import REVISION_HASH, ControllerRevision, DaemonSet
 from everynode.model.nodes import Node
 from everynode.model.pods import POD
 from everynode.model.quantities import minus, shortfall
+from everynode.model.requests import clashing_ports
 from everynode.placement.daemon_coverage import earlier_revisions
-from everynode.placement.daemons import matching_revisions
+from everynode.placement.daemons import matching_revisions, rollback_command
 from everynode.placement.evictability import EvictionBlocker, eviction_blocker
+from everynode.placement.node_shortfall import NodeShortfall
 from everynode.placement.pod_health import is_serving
 from everynode.placement.room_causes import RoomCause
 from everynode.placement.suspect_growth import SuspectGrowth, suspect_growth
@@ -39,12 +42,6 @@ _FIX_FLAGS: dict[tuple[EvictionBlocker, ...], str] = {
 """The flags of `everynode fix` that waive each set of eviction blockers, from the mildest."""
 
 
-def rollback_command(daemonset: DaemonSet, revision: ControllerRevision) -> str:
-    """Return the command that rolls the DaemonSet back. It names the revision, so it is safe to repeat."""
-    target = f"daemonset/{daemonset.name}"
-    return kubectl("rollout", "undo", target, "-n", daemonset.namespace, f"--to-revision={revision.number}")
-
-
 class DaemonRemedies:
     """Adds commands to the problems of one DaemonSet."""
 
@@ -58,13 +55,15 @@ class DaemonRemedies:
         """Add the rollback if the last update is to blame, or else `everynode fix` if that can help."""
         node, previous = room.shortage.node, room.change.previous
         eviction_helps = room.cause in _ROOM_CAUSES
-        if room.cause is not Cause.PORT_CLASH and (growth := self._suspect_growth(node)):
+        if room.cause is Cause.PORT_CLASH:
+            return self._for_port_clash(problem, room.shortage)
+        if growth := self._suspect_growth(node):
             anyway = f" If that is intended, run `{self._fix} --allow-growth`." if eviction_helps else ""
             step = f"The fault is that {growth.description}.{anyway}"
             return _rolling_back(problem, step, growth.rollback_command)
         if room.cause is Cause.NODE_TOO_SMALL and previous and _fitted_before(room):
             step = "The daemon fitted on this node before its requests grew."
-            return _rolling_back(problem, step, rollback_command(self._daemonset, previous))
+            return _rolling_back(problem, step, rollback_command(self._daemonset, previous.number))
         return self._with_fix(problem, room) if eviction_helps else problem
 
     def for_failing_pod(self, problem: Problem) -> Problem:
@@ -73,8 +72,30 @@ class DaemonRemedies:
             return problem
         step = "No pod of the current revision works, so the last update is the likely cause."
         look = "".join(f" For details, run `{command}`." for command in problem.commands)
-        command = rollback_command(self._daemonset, self._revision_that_worked)
+        command = rollback_command(self._daemonset, self._revision_that_worked.number)
         return replace(problem, step=f"{step}{look}", commands=(command,))
+
+    def for_refusal(self, problem: Problem) -> Problem:
+        """Add the rollback to a refusal of the API server, if it is about something that the update added."""
+        revision = self._revision_that_worked
+        if revision is None or problem.advice not in self._advice_on_changed_fields:
+            return problem
+        step = "The last update put that into the template, so you can also roll it back."
+        return replace(problem, step=step, commands=(rollback_command(self._daemonset, revision.number),))
+
+    def _for_port_clash(self, problem: Problem, shortage: NodeShortfall) -> Problem:
+        """Add the rollback if the node predates the last update, which added every port that clashes."""
+        previous = next(iter(earlier_revisions(self._context.cluster, self._daemonset)), None)
+        if previous is None or previous.template is None or not self._predates_update(shortage.node):
+            return problem
+        clashing = [port for port, _ in (*shortage.port_holders(), *shortage.ports_reserved())]
+        if clashing_ports(clashing, previous.template.requirements.ports):
+            return problem
+        step = "The last update added that port, so you can also roll it back."
+        return replace(problem, step=step, commands=(rollback_command(self._daemonset, previous.number),))
+
+    def _predates_update(self, node: Node) -> bool:
+        return all(node.created <= each.created for each in self._current_revisions)
 
     def _with_fix(self, problem: Problem, room: RoomCause) -> Problem:
         """Add the `everynode fix` command to the problem, and say which pods would have to move."""
@@ -98,10 +119,15 @@ class DaemonRemedies:
 
     def _suspect_growth(self, node: Node) -> SuspectGrowth | None:
         """Return `suspect_growth`, cached by the node's age, which is all that it reads of the node."""
-        predates_update = all(node.created <= each.created for each in self._current_revisions)
+        predates_update = self._predates_update(node)
         if predates_update not in self._growth:
             self._growth[predates_update] = suspect_growth(self._context.cluster, self._daemonset, node)
         return self._growth[predates_update]
+
+    @cached_property
+    def _advice_on_changed_fields(self) -> set[str]:
+        before = self._revision_that_worked.template if self._revision_that_worked else None
+        return advice_on_changed_fields(before, self._daemonset.template) if before else set()
 
     @cached_property
     def _current_revisions(self) -> list[ControllerRevision]:
