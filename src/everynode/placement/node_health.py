@@ -1,7 +1,9 @@
 """Tells apart the reasons why a node is not Ready: it is starting, it is leaving, or it is down."""
 
 from everynode.cache.store import Store
+from everynode.model.karpenter import INITIALIZED, NodeClaim
 from everynode.model.node_removal import is_being_removed, removal_began
+from everynode.model.node_startup import claim_is_starting
 from everynode.model.nodes import Node
 from everynode.model.taints import NO_EXECUTE, NO_SCHEDULE, NOT_READY, UNREACHABLE, Taint
 from everynode.model.times import Instant, instant
@@ -31,9 +33,20 @@ def is_unready(node: Node) -> bool:
     return not node.ready
 
 
-def is_starting(cluster: Store, node: Node, now: Instant) -> bool:
-    """Return whether the node joined within NODE_START, and has not already been Ready and gone down."""
-    return now - node.created < NODE_START and not is_unreachable(node) and not _was_ready(cluster, node)
+def is_starting(
+    cluster: Store, node: Node, now: Instant, timeout: float = NODE_START, claim: NodeClaim | None = None
+) -> bool:
+    """Return whether the node joined within `timeout`, and has not already been Ready and gone down.
+
+    Reports use the default timeout. Planning passes the longer one after which a launch is given up, and the
+    node's NodeClaim, which records whether the node has ever been Ready.
+    """
+    if is_unreachable(node):
+        return False
+    if claim is not None and claim.reached(INITIALIZED) is None:
+        return claim_is_starting(claim, now, timeout)
+    went_down = node.readiness is not None and not node.ready if claim else _was_ready(cluster, node)
+    return now - node.created < timeout and not went_down
 
 
 def _was_ready(cluster: Store, node: Node) -> bool:

@@ -23,7 +23,7 @@ from everynode.model.karpenter import (
     usage_of,
 )
 from everynode.model.node_removal import is_being_removed
-from everynode.model.node_startup import STARTUP_TIMEOUT, node_is_starting
+from everynode.model.node_startup import STARTUP_TIMEOUT
 from everynode.model.nodes import INSTANCE_TYPE, ZONE, Node
 from everynode.model.pods import Pod
 from everynode.model.policies import NAMESPACE
@@ -34,6 +34,7 @@ from everynode.model.times import Instant
 from everynode.placement.attachments import Attached, attached_to
 from everynode.placement.daemons import Daemon
 from everynode.placement.filters import unsupported_reason
+from everynode.placement.node_health import is_starting
 from everynode.placement.reservation_cache import ReservationCache
 from everynode.placement.volumes import Mounts
 from everynode.solver.simulated_nodes import claimed_node
@@ -127,7 +128,7 @@ def take_snapshot(
         if claim is not None and claim.reached(INITIALIZED) is not None and node.name not in cluster.nodes:
             # The Node has gone, but its instance counts against the limits until the NodeClaim goes too.
             continue
-        starting = node_is_starting(node, claim, now, startup_timeout)
+        starting = is_starting(cluster, node, now, startup_timeout, claim)
         is_leaving = (
             is_being_removed(node) or node.name in leaving or bool(claim and claim.deleted is not None)
         )
