@@ -7,14 +7,16 @@ scenario gets a fresh control plane, and is played without the guard and with it
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 
 from bench.figures import Figure
 from everynode.sandbox import manifests
 from everynode.sandbox.cluster import Sandbox
 from everynode.sandbox.control_plane import CORE_CONTROLLERS, WORKLOAD_CONTROLLERS
+from everynode.sandbox.processes import Process
 from everynode.sandbox.scenarios.room import join, node_of, open_under_backlog
 from everynode.sandbox.waiting import wait_for
-from tests.support.processes import metric
+from tests.support.processes import freeze, metric
 
 STARVED = "everynode_guard_starved_nodes_total"
 
@@ -81,9 +83,9 @@ def lost_leader(scale):
     nodes = max(4, round(20 * scale))
     with cluster() as (sandbox, _):
         stock = interrupted_join(sandbox, nodes, lambda: None)
-    for fate, method in (("killed", "kill"), ("frozen", "freeze")):
+    for fate, interrupt in (("killed", Process.kill), ("frozen", freeze)):
         with cluster(2) as (sandbox, (leader, _)):
-            ours = interrupted_join(sandbox, nodes, getattr(leader, method))
+            ours = interrupted_join(sandbox, nodes, partial(interrupt, leader))
         case = f"The leader of two is {fate} as {nodes} nodes join"
         yield f"{case}: nodes starved", "", ours.starved_nodes, stock.starved_nodes, 0
 

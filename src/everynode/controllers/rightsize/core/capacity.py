@@ -248,7 +248,8 @@ class CapacityPlanner:
         """Return the solver's reason, unless it was given no pool to launch in."""
         if batch.snapshot is None or batch.snapshot.pools:
             return message
-        return f"no NodePool is Ready and has its instance types in {self._karpenter.catalog.source} (see --catalog)"
+        source = self._karpenter.catalog.source
+        return f"no NodePool is Ready and has its instance types in {source} (see --catalog)"
 
     def _launch(
         self, batch: CapacityRound, snapshot: Snapshot, launches: Sequence[Launch], now: Instant
