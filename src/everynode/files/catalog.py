@@ -58,7 +58,7 @@ def parse_catalog(data: bytes, source: str) -> Catalog:
     """Parse a catalog's CSV. `source` names it in errors, and in reports together with its Source line."""
     text = _text(data, source)
     rows = _table(text, source, _CATALOG_COLUMNS)
-    decimal = _decimal_mark(rows)
+    decimal = _decimal_mark(rows, source)
     types: dict[object, tuple[int, InstanceType]] = {}
     for line, cells in rows:
         try:
@@ -77,7 +77,7 @@ def load_prices(path: str | Path) -> dict[str, float]:
     """Read a CSV file with the columns `name` and `price`, and return the price of each instance type."""
     source = str(path)
     rows = _table(_text(_read(path), source), source, _PRICE_COLUMNS)
-    decimal = _decimal_mark(rows)
+    decimal = _decimal_mark(rows, source)
     prices: dict[str, tuple[int, float]] = {}
     for line, cells in rows:
         try:
@@ -202,14 +202,25 @@ def _column(title: str) -> str:
     return marker + re.sub(r"^(hugepages-[0-9]+)([kmg])i$", lambda size: f"{size[1]}{size[2].upper()}i", key)
 
 
-def _decimal_mark(rows: list[_Row]) -> str:
-    """Return the decimal mark that the prices use, or an empty string if no price shows it."""
-    for row in rows:
-        number = re.sub(r"[^0-9.,]", "", row.cells["price"])
-        marks = re.sub(r"[0-9]", "", number)
-        if len(set(marks)) == 2 or (len(marks) == 1 and not _GROUPED_BY[marks].fullmatch(number)):
-            return marks[-1]
-    return ""
+def _decimal_mark(rows: list[_Row], source: str) -> str:
+    """Return the decimal mark that the prices use, or an empty string if no price shows it.
+
+    Beside a price of 0,096, one of 1.152 may be a slip or mean 1152. That is refused, unless a price such as
+    1.152,50 shows that the file groups its digits.
+    """
+    numbers = {row.line: re.sub(r"[^0-9.,]", "", row.cells["price"]) for row in rows}
+    marks = {line: re.sub(r"[0-9]", "", number) for line, number in numbers.items()}
+    if both := next((each for each in marks.values() if len(set(each)) == 2), None):
+        return both[-1]
+    single = {line: mark for line, mark in marks.items() if len(mark) == 1}
+    unclear = {line for line, mark in single.items() if _GROUPED_BY[mark].fullmatch(numbers[line])}
+    decimal = next((mark for line, mark in single.items() if line not in unclear), "")
+    if decimal and (line := min((each for each in unclear if single[each] != decimal), default=0)):
+        raise CannotRun(
+            f"{source}, line {line}: the {single[line]!r} in {numbers[line]!r} could mark decimals or "
+            f"thousands; use {decimal!r} for decimals, and nothing for thousands"
+        )
+    return decimal
 
 
 def _plain(text: str, decimal: str) -> str:
@@ -237,14 +248,7 @@ def _price(cell: str, decimal: str) -> float | None:
     """Return the price in a cell, or None if the cell says that it is unknown."""
     if cell.lower() == _UNKNOWN_PRICE:
         return None
-    written = _CURRENCY.sub("", cell).strip()
-    # Where other prices are like 0,096, a price of 1.152 is as likely to be typed by hand as to be 1152.
-    grouping = {",": ".", ".": ","}.get(decimal)
-    if grouping and written.count(grouping) == 1 and re.fullmatch(r"[1-9][0-9]{0,2}[.,][0-9]{3}", written):
-        raise ValueError(
-            f"the {grouping!r} in {cell!r} could mark decimals or thousands; use one decimal mark"
-        )
-    price = _plain(written, decimal)
+    price = _plain(_CURRENCY.sub("", cell).strip(), decimal)
     if not re.fullmatch(r"\+?([0-9]{1,12}\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]{1,2})?", price):
         raise ValueError(f"the price {cell[:60]!r} is not an amount such as 0.17")
     return float(price)

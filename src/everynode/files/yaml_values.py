@@ -144,7 +144,8 @@ def _is_mistyped_pair(key: Any, value: Any) -> bool:
     """Return whether a key without a value is a slip such as `{cpu:1}`, or the `5` of `{cpu: 0,5}`."""
     if type(key) is not yaml.ScalarEvent or type(value) is not yaml.ScalarEvent or value.value:
         return False
-    return bool(key.implicit[0]) and (":" in key.value or key.value[:1].isdigit())
+    room_for_colon = value.start_mark.index - key.end_mark.index >= len(": ")  # type: ignore[union-attr]
+    return bool(key.implicit[0]) and not room_for_colon and (":" in key.value or key.value[:1].isdigit())
 
 
 def _begins_another(repeated: str, own: dict[str, Any]) -> bool:

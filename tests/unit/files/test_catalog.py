@@ -76,6 +76,13 @@ def test_without_a_pods_column_the_kubelets_default_holds():
 
 
 BASE = "name,price,cpu,memory\n"
+
+
+def test_a_whole_price_may_be_grouped_if_another_price_shows_both_marks():
+    data = BASE + 'a,70.08,1,1Gi\nb,"2,243",1,1Gi\nc,"1,121.28",1,1Gi'
+    assert sorted(price for _, price, _, _ in read(data)) == [70.08, 1121.28, 2243]
+
+
 REFUSED = {
     "has no column named price": "name,cost,cpu,memory\na,1,1,1Gi",
     "has no column named name or price or cpu or memory": "",

@@ -22,6 +22,7 @@ def test_what_pyyaml_writes_is_read_back(value, flow):
 
 
 SAME = [
+    "{3scale.net/x: , system:masters: , plain}",
     "a: &a {x: 1, y: 1}\nb: &b {x: 2, z: 2}\nc: {y: 3, <<: [*a, *b]}",
     "a: &a {x: 1}\nb: {<<: *a, x: 2}\n'<<': 3",
     "&k a: &v 0x10\nb: [*k, *v, ~, yes, '1', !!str 1, !!int '1', 1e3, 0.5]",
