@@ -42,6 +42,13 @@ def test_a_refusal(before, after, message, want):
     assert (finding.cause, finding.problem.commands) == ("create-refused", want)
 
 
+def test_no_rollback_to_a_revision_whose_account_is_gone():
+    daemonset, cluster = updated({"serviceAccountName": "gone"}, {"serviceAccountName": "typo"})
+    default = objects.manifest("v1", "ServiceAccount", "default", "default")
+    (finding,) = report_on(*cluster, default, refusal(daemonset, NO_ACCOUNT, at=990)).findings
+    assert (finding.cause, finding.problem.commands) == ("create-refused", ())
+
+
 CLASHES = {
     "a new port": ({}, 0, ROLLBACK),
     "an old port": ({"host_port": 80, "hostPID": True}, 0, ()),
@@ -54,3 +61,10 @@ def test_a_port_clash(before, joined, want):
     daemonset, cluster = updated(before, {"host_port": 80}, joined, new_pods=1)
     (finding,) = report_on(*cluster, pending(daemonset, at=702), job(cpu="1m", host_port=80)).findings
     assert (finding.cause, finding.problem.commands) == ("port-clash", want)
+
+
+def test_no_rollback_for_one_clash_while_the_new_revision_works_elsewhere():
+    daemonset, cluster = updated({}, {"host_port": 80}, new_pods=1)
+    clash = pending(daemonset, at=702), job(cpu="1m", host_port=80)
+    findings = report_on(*cluster, *clash, node("n3"), bound(daemonset, "n3")).findings
+    assert [each.problem.commands for each in findings if each.cause == "port-clash"] == [()]

@@ -9,9 +9,11 @@ import shlex
 from dataclasses import replace
 from functools import cached_property
 
+from msgspec.structs import replace as replace_field
+
 from everynode.diagnosis.core.context import DiagnosisContext
 from everynode.diagnosis.core.findings import Problem
-from everynode.diagnosis.core.refusals import advice_on_changed_fields
+from everynode.diagnosis.core.refusals import advice_on_changed_fields, certain_refusal
 from everynode.diagnosis.core.wording import count
 from everynode.model.causes import Cause
 from everynode.model.daemonsets import REVISION_HASH, ControllerRevision, DaemonSet
@@ -85,7 +87,7 @@ class DaemonRemedies:
 
     def _for_port_clash(self, problem: Problem, shortage: NodeShortfall) -> Problem:
         """Add the rollback if the node predates the last update, which added every port that clashes."""
-        previous = next(iter(earlier_revisions(self._context.cluster, self._daemonset)), None)
+        previous = self._revision_that_worked
         if previous is None or previous.template is None or not self._predates_update(shortage.node):
             return problem
         clashing = [port for port, _ in (*shortage.port_holders(), *shortage.ports_reserved())]
@@ -126,8 +128,11 @@ class DaemonRemedies:
 
     @cached_property
     def _advice_on_changed_fields(self) -> set[str]:
+        """The advice of the refusals that a rollback would end. There are none if it would be refused too."""
         before = self._revision_that_worked.template if self._revision_that_worked else None
-        return advice_on_changed_fields(before, self._daemonset.template) if before else set()
+        if before is None or certain_refusal(self._context, replace_field(self._daemonset, template=before)):
+            return set()
+        return advice_on_changed_fields(before, self._daemonset.template)
 
     @cached_property
     def _current_revisions(self) -> list[ControllerRevision]:
