@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from everynode.cache.store import Store
 from everynode.errors import CannotRun
 from everynode.files.documents import Document, documents
+from everynode.files.field_names import misspelt_fields
 from everynode.files.kinds import matching_kinds, name_if_object
 from everynode.files.kubectl_lists import KubectlList, kubectl_list
 from everynode.files.manifests import as_stored, without_nulls
@@ -34,6 +35,7 @@ from everynode.model.workloads import Workload
 # kubectl sorts keys, so an item's kind is nearly always in its first bytes.
 _HEADER = re.compile(rb'\{\s*"apiVersion"\s*:\s*"([\w./-]*)"\s*,\s*"kind"\s*:\s*"(\w*)"')
 _MENTIONS_OBJECTS = re.compile(rb'"metadata"\s*:|^apiVersion:', re.MULTILINE)
+_MOST_MISSPELT_FIELDS = 5
 
 
 @dataclass(slots=True)
@@ -189,7 +191,12 @@ class _Reader:
                 )
             elif replaced is not None and (kind, written.key) not in dump.manifests:
                 dump.replaced[kind, written.key] = replaced
-            stored = as_stored(_content(body, where), kind.name, written, replaced, dump.newest)
+            content = _content(body, where)
+            dump.warnings += [
+                f"{where}: {path} is not a field and is ignored; write {name}"
+                for path, name in islice(misspelt_fields(content), _MOST_MISSPELT_FIELDS)
+            ]
+            stored = as_stored(content, kind.name, written, replaced, dump.newest)
             dump.cluster.put(kind, _decode(kind, Raw(msgspec.json.encode(stored)), where))
             dump.manifests.add((kind, written.key))
             seen.add((kind, written.key))
