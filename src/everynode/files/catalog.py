@@ -70,6 +70,8 @@ def parse_catalog(data: bytes, source: str) -> Catalog:
             raise CannotRun(f"{source}, line {line}: {new.name} is on line {first} too, with other figures")
     if stated := _SOURCE_LINE.match(text):
         source = f"{source} ({stated[1].rstrip(',; ')})"
+    if ignored := _ignored_columns(rows):
+        source = f"{source} (ignored columns: {', '.join(ignored)[:200]})"
     return Catalog((each for _, each in types.values()), source)
 
 
@@ -200,6 +202,17 @@ def _column(title: str) -> str:
         key = re.sub(r"\s+", "-", key.lower()).replace("ephemeral_storage", "ephemeral-storage")
     # In a huge page size, the unit must have its capital letter, as in hugepages-2Mi.
     return marker + re.sub(r"^(hugepages-[0-9]+)([kmg])i$", lambda size: f"{size[1]}{size[2].upper()}i", key)
+
+
+def _ignored_columns(rows: list[_Row]) -> list[str]:
+    """Return the columns that have values but are not read. One such as `max pods` was meant to count."""
+    return [
+        column
+        for column in rows[0].cells
+        if column
+        and not (column in _CATALOG_COLUMNS or column.startswith(_LABEL) or _RESOURCE.fullmatch(column))
+        and any(row.cells[column].lower() not in _BLANKS for row in rows)
+    ]
 
 
 def _decimal_mark(rows: list[_Row], source: str) -> str:

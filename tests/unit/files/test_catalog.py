@@ -75,6 +75,12 @@ def test_without_a_pods_column_the_kubelets_default_holds():
     assert read("name,price,cpu,memory\na,0,1,1Gi")[0][2]["pods"] == 110
 
 
+def test_the_source_names_the_columns_that_have_values_and_are_not_read():
+    catalog = parse_catalog(b"name,price,cpu,memory,Max Pods,GPUs,empty,\na,0,1,1Gi,29,1,-,", "types.csv")
+    assert catalog.source == "types.csv (ignored columns: max-pods, gpus)"
+    assert parse_catalog(CLEAN.encode(), "types.csv").source == "types.csv"
+
+
 BASE = "name,price,cpu,memory\n"
 
 
