@@ -42,12 +42,10 @@ class Reconciler(Generic[K]):
     ) -> None:
         self.queue: WorkQueue[K] = WorkQueue(max_backoff)
         self.add = self.queue.add
-        self._context, self._plan, self._record_outcomes, self._workers = (
-            context,
-            plan,
-            record_outcomes,
-            workers,
-        )
+        self._context = context
+        self._plan = plan
+        self._record_outcomes = record_outcomes
+        self._workers = workers
         self._skipped: set[K] = set()
         self._has_skipped = asyncio.Event()
         self._metrics = reconcile_metrics(context.metrics).of(context.name, self.queue)

@@ -47,12 +47,10 @@ class ProvisioningLoop:
         self, context: Context, provisioning: Provisioning, passes: PassRunner, metrics: ProvisionerMetrics
     ) -> None:
         settings, cluster = context.settings.provisioner, context.cluster
-        self._context, self._provisioning, self._passes, self._metrics = (
-            context,
-            provisioning,
-            passes,
-            metrics,
-        )
+        self._context = context
+        self._provisioning = provisioning
+        self._passes = passes
+        self._metrics = metrics
         self._batcher = Batcher(settings.batch_idle, settings.batch_max)
         self._triggered = asyncio.Event()
         cluster.subscribe(POD, self._on_pod)

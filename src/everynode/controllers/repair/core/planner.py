@@ -90,12 +90,10 @@ class RepairPlanner:
     """
 
     def __init__(self, reservations: ReservationCache, scope: Scope, policy: Policy) -> None:
-        self._reservations, self._cluster, self._scope, self._policy = (
-            reservations,
-            reservations.cluster,
-            scope,
-            policy,
-        )
+        self._reservations = reservations
+        self._cluster = reservations.cluster
+        self._scope = scope
+        self._policy = policy
         self._history = EvictionHistory(self._cluster, policy.retry_after)
         self._drains = DrainDetector(self._cluster)
         self._annotated = self._cluster.index(

@@ -57,12 +57,10 @@ class SwapPlanner:
     """Plans for one claim at a time. `MarkedClaims` deletes the original once its successor is launched."""
 
     def __init__(self, karpenter: KarpenterState, miscounts: Miscounts, log: LaunchLog) -> None:
-        self._karpenter, self._cluster, self._miscounts, self._log = (
-            karpenter,
-            karpenter.cluster,
-            miscounts,
-            log,
-        )
+        self._karpenter = karpenter
+        self._cluster = karpenter.cluster
+        self._miscounts = miscounts
+        self._log = log
         self._leaving = self._cluster.index(NODE, lambda node: is_being_removed(node) or None)
         self._reported: set[str] = set()
         """The claims that have had their `RightsizeBlocked` Event."""
