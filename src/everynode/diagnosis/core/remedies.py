@@ -74,8 +74,7 @@ class DaemonRemedies:
             return problem
         step = "No pod of the current revision works, so the last update is the likely cause."
         look = "".join(f" For details, run `{command}`." for command in problem.commands)
-        command = rollback_command(self._daemonset, self._revision_that_worked.number)
-        return replace(problem, step=f"{step}{look}", commands=(command,))
+        return self._with_rollback(problem, f"{step}{look}", self._revision_that_worked)
 
     def for_refusal(self, problem: Problem) -> Problem:
         """Add the rollback to a refusal of the API server, if it is about something that the update added."""
@@ -83,7 +82,7 @@ class DaemonRemedies:
         if revision is None or problem.advice not in self._advice_on_changed_fields:
             return problem
         step = "The last update put that into the template, so you can also roll it back."
-        return replace(problem, step=step, commands=(rollback_command(self._daemonset, revision.number),))
+        return self._with_rollback(problem, step, revision)
 
     def _for_port_clash(self, problem: Problem, shortage: NodeShortfall) -> Problem:
         """Add the rollback if the node predates the last update, which added every port that clashes."""
@@ -94,7 +93,11 @@ class DaemonRemedies:
         if clashing_ports(clashing, previous.template.requirements.ports):
             return problem
         step = "The last update added that port, so you can also roll it back."
-        return replace(problem, step=step, commands=(rollback_command(self._daemonset, previous.number),))
+        return self._with_rollback(problem, step, previous)
+
+    def _with_rollback(self, problem: Problem, step: str, revision: ControllerRevision) -> Problem:
+        """Add the command that rolls back to `revision`. The problem keeps its own advice."""
+        return replace(problem, step=step, commands=(rollback_command(self._daemonset, revision.number),))
 
     def _predates_update(self, node: Node) -> bool:
         return all(node.created <= each.created for each in self._current_revisions)
@@ -156,6 +159,7 @@ class DaemonRemedies:
 
 
 def _rolling_back(problem: Problem, step: str, command: str) -> Problem:
+    """Add a rollback command, and replace the problem's advice, because the rollback is the only remedy."""
     return replace(problem, advice="Roll the DaemonSet's last update back.", step=step, commands=(command,))
 
 
