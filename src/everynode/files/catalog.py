@@ -205,7 +205,7 @@ def _column(title: str) -> str:
 
 
 def _ignored_columns(rows: list[_Row]) -> list[str]:
-    """Return the columns that have values but are not read. One such as `max pods` was meant to count."""
+    """Return the columns that have values but are not read, such as `max pods` written for `pods`."""
     return [
         column
         for column in rows[0].cells

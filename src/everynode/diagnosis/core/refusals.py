@@ -91,7 +91,10 @@ def refused(workload: Workload, message: str, source: str, what: str = "pod") ->
 
 
 def advice_on_changed_fields(before: Template, after: Template) -> set[str]:
-    """Return the advice of each kind of refusal that the change between these templates can have caused."""
+    """Return the kinds of refusal that the change between these templates can have caused.
+
+    Each kind is given as its `Problem.advice`, because that is the same for every refusal of the kind.
+    """
     old, new = before.requirements, after.requirements
     changed = {
         _ABSENT_ACCOUNT: old.service_account != new.service_account,

@@ -145,7 +145,7 @@ FATES = {
 
 
 @pytest.mark.parametrize(("latest", "want"), FATES.values(), ids=FATES)
-def test_a_read_settles_an_admission_that_the_watch_never_shows(latest, want):
+def test_a_read_confirms_or_drops_an_admission_that_the_watch_never_shows(latest, want):
     scene = Scene(NODE, LOGS, pod("first", cpu="1500m"))
     scene.review(pod("first", cpu="1500m"))
     assert scene.state.overdue_admissions(T0 + BINDING_LIFETIME - 1) == []
@@ -176,7 +176,7 @@ def test_an_error_that_is_not_our_refusal_does_not_turn_a_wait_for_capacity_into
     assert scene.state.delay(views.record(web), T0 + 600) == 5
 
 
-def test_a_read_does_not_settle_an_admission_that_came_after_it():
+def test_a_read_does_not_drop_an_admission_that_came_after_it():
     scene, first = Scene(NODE, LOGS), pod("first", cpu="1500m")
     scene.review(first)
     (overdue,) = scene.state.overdue_admissions(T0 + 40)
